@@ -1,0 +1,1 @@
+"""Meshes and placements, in Paddle's vocabulary."""

@@ -1,0 +1,1 @@
+"""Paddle's files: PIR JSON, legacy ProgramDesc, and weights."""

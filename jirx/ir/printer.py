@@ -1,0 +1,82 @@
+"""Prints a program in the style of Paddle's PIR text."""
+
+import json
+from collections.abc import Iterator, Sequence
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from jirx.ir.core import Block, Op, Value
+
+_BUILTIN = ("parameter", "set_parameter")
+_LONGEST_LIST = 16
+
+
+def program_text(ops: Sequence["Op"]) -> str:
+    """Returns one line for each op. A comment gives the names that `outputs=` accepts."""
+    printer = _Printer()
+    return "\n".join(["{", *(line for op in ops for line in printer.op_lines(op, "    ")), "}"])
+
+
+class _Printer:
+    def __init__(self) -> None:
+        self.labels: dict[Value, str] = {}
+        self.results = self.args = 0
+
+    def op_lines(self, op: "Op", indent: str) -> Iterator[str]:
+        results = [value for result in op.results for value in _as_tuple(result)]
+        for value in results:
+            self.labels[value] = f"%{self.results}"
+            self.results += 1
+        dialect = "builtin" if op.name in _BUILTIN else "pd_op"
+        head = f'{indent}({self._list(results)}) = "{dialect}.{op.name}"'
+        names = [_literal(value.name)[1:-1] for value in results if value.name and op.operands]
+        comment = f"  // {', '.join(names)}" if names else ""
+        if op.name == "while":
+            yield f"{head} (cond={self._operand(op['cond'])}, inputs={self._list(op['inputs'])}) {{{comment}"
+        else:
+            operands = [nest for name, nest in op.arguments.items() if name not in op.attributes]
+            attributes = {**op.attributes, **({"persistable": (True,)} if op.name == "fetch" else {})}
+            settings = ",".join(f"{name}:{_literal(attributes[name])}" for name in sorted(attributes))
+            signature = f"({_types(op.operands)}) -> {_types(results)}".rstrip()
+            opening = " {" if op.regions else ""
+            yield f"{head} ({self._list(operands)}) {{{settings}}} : {signature}{opening}{comment}"
+        for index, region in enumerate(op.regions):
+            if index:
+                yield f"{indent}}} else {{"
+            yield from self._block_lines(region, indent)
+        if op.regions:
+            yield f"{indent}}}"
+
+    def _block_lines(self, block: "Block", indent: str) -> Iterator[str]:
+        for value in block.args:
+            self.labels[value] = f"%arg_{self.args}"
+            self.args += 1
+        if block.args:
+            yield f"{indent}^{self._list(block.args)}"
+        for op in block.ops:
+            yield from self.op_lines(op, indent + "    ")
+        yield f'{indent}    () = "cf.yield" ({self._list(block.yields)}) {{}} : ({_types(block.yields)}) ->'
+
+    def _list(self, items: Sequence[Any]) -> str:
+        return ", ".join(map(self._operand, items))
+
+    def _operand(self, nest: Any) -> str:
+        if isinstance(nest, tuple):
+            return f"[{self._list(nest)}]"
+        return self.labels.get(nest) or _literal(nest)
+
+
+def _as_tuple(result: Any) -> tuple["Value", ...]:
+    return result if isinstance(result, tuple) else () if result is None else (result,)
+
+
+def _types(values: Sequence["Value"]) -> str:
+    return ", ".join(str(value.type or "?") for value in values)
+
+
+def _literal(constant: Any) -> str:
+    if isinstance(constant, tuple):
+        more = ",..." if len(constant) > _LONGEST_LIST else ""
+        return f"[{','.join(map(_literal, constant[:_LONGEST_LIST]))}{more}]"
+    # JSON escapes the control characters that a name from a file may hold.
+    return json.dumps(constant, ensure_ascii=False) if isinstance(constant, str | bool) else str(constant)

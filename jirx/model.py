@@ -1,0 +1,152 @@
+"""The Model: a program with its weights."""
+
+import dataclasses
+import functools
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import jax
+
+from jirx import ir
+from jirx.errors import InputError
+from jirx.formats.files import Source
+from jirx.ops.static import WIDE_DTYPES
+from jirx.transforms.boundary import as_dtype, bind_inputs
+from jirx.transforms.cleanup import for_training
+from jirx.transforms.lowering import Arrays, Lowered
+from jirx.transforms.pipeline import optimize
+
+
+class Compiled:
+    """The lowered forms of one program, which all models with that program share."""
+
+    def __init__(self, program: ir.Program) -> None:
+        self._program = program
+        self._modes: dict[tuple[bool, bool], Lowered] = {}
+
+    def lowered(self, training: bool = False, freeze_statistics: bool = False) -> Lowered:
+        mode = training, training and freeze_statistics
+        if mode not in self._modes:
+            program = for_training(self._program, freeze_statistics) if training else self._program
+            self._modes[mode] = Lowered(optimize(program))
+        return self._modes[mode]
+
+
+@dataclasses.dataclass(frozen=True, eq=False, repr=False)
+class Model:
+    """A program and its weights. It is immutable: `replace` and `transform` return new models.
+
+    Attributes:
+      program: The program as it was read or built, before the default passes.
+      weights: Every persistable by name, where it was read or given. `params` and `state` are its two parts.
+      source: The program's file, unless the program was built, cut or transformed.
+    """
+
+    program: ir.Program
+    weights: Mapping[str, Any]
+    source: Source | None = None
+    _compiled: Compiled = None  # type: ignore[assignment]
+
+    def __post_init__(self) -> None:
+        if self._compiled is None:
+            object.__setattr__(self, "_compiled", Compiled(self.program))
+
+    @property
+    def inputs(self) -> dict[str, Any]:
+        """The type of each input by name, in order."""
+        return {name: value.type for name, value in self.program.inputs.items()}
+
+    @property
+    def outputs(self) -> dict[str, Any]:
+        """The type of each output by name, in order."""
+        return {name: value.type for name, value in self.program.outputs.items()}
+
+    @property
+    def params(self) -> dict[str, Any]:
+        """The weights that can be trained and that the program only reads."""
+        return {name: x for name, x in self._arrays.items() if name in self.program.trainable}
+
+    @property
+    def state(self) -> dict[str, Any]:
+        """Every other persistable: statistics, buffers, and all that the program writes."""
+        return {name: x for name, x in self._arrays.items() if name not in self.program.trainable}
+
+    @functools.cached_property
+    def _arrays(self) -> dict[str, Any]:
+        return {name: on_device(x) for name, x in self.weights.items()}
+
+    @functools.cached_property
+    def _ordered(self) -> list[Any]:
+        return self._compiled.lowered().weights_in(self._arrays)
+
+    def __call__(self, /, *args: Any, key: jax.Array | None = None, **kwargs: Any) -> Any:
+        """Runs the program as it was saved, on inputs given by position, by name or in one dict."""
+        return self._compiled.lowered().run(self._ordered, bind_inputs(self.program, args, kwargs), key)[0]
+
+    def apply(
+        self,
+        params: Arrays,
+        state: Arrays,
+        /,
+        *args: Any,
+        key: jax.Array | None = None,
+        training: bool = False,
+        freeze_statistics: bool = False,
+        **kwargs: Any,
+    ) -> tuple[Any, dict[str, Any]]:
+        """Returns `(outputs, new_state)`, as a pure function that composes with JAX's transforms.
+
+        Args:
+          params: Arrays in place of `self.params`.
+          state: Arrays in place of `self.state`.
+          *args: The inputs by position, or one dict of them.
+          key: What random ops draw from.
+          training: Overrides the exporter's test mode: dropout draws, and batch norm uses the statistics of
+            the batch and returns the new running ones.
+          freeze_statistics: With `training`, batch norm keeps using its stored statistics.
+          **kwargs: The inputs by name.
+        """
+        return self._compiled.lowered(training, freeze_statistics)(params, state, *args, key=key, **kwargs)
+
+    def replace(self, params: Arrays | None = None, state: Arrays | None = None) -> "Model":
+        """Returns the model with some or all of its arrays replaced. Nothing is compiled again."""
+        weights = dict(self.weights)
+        for name, x in {**(params or {}), **(state or {})}.items():
+            if name not in weights:
+                raise InputError(f"the model has no weight named {name!r}")
+            if x.shape != weights[name].shape:
+                raise InputError(f"{name!r} must have shape {weights[name].shape}, not {x.shape}")
+            x = as_dtype(x, weights[name].dtype, repr(name))
+            # A caller may go on to change a NumPy array of its own.
+            weights[name] = x if isinstance(x, jax.Array) else x.copy()
+        return dataclasses.replace(self, weights=weights)
+
+    def transform(self, *passes: Callable[[ir.Program], ir.Program]) -> "Model":
+        """Returns the model with each pass applied to its program, in order."""
+        program = self.program
+        for a_pass in passes:
+            program = a_pass(program)
+            ir.verify(program)
+        return Model(program, weights_of(program, self.weights))
+
+    def __repr__(self) -> str:
+        def listed(types: dict[str, Any]) -> str:
+            return ", ".join(
+                f"{n}: {t.describe() if isinstance(t, ir.TensorType) else t}" for n, t in types.items()
+            )
+
+        return f"<jirx.Model ({listed(self.inputs)}) -> ({listed(self.outputs)})>"
+
+
+def weights_of(program: ir.Program, weights: Arrays) -> dict[str, Any]:
+    """Keeps the arrays that a program reads or writes."""
+    return {name: x for name, x in weights.items() if name in program.parameters or name in program.updates}
+
+
+def on_device(x: Any) -> Any:
+    """Returns a JAX array, unless JAX without x64 would truncate the array."""
+    if isinstance(x, jax.Array) or x.dtype in WIDE_DTYPES:
+        return x
+    # The result is cached, so it must not be a tracer of whatever transform asks first.
+    with jax.core.eval_context():
+        return jax.device_put(x)

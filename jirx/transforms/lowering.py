@@ -1,0 +1,95 @@
+"""Turns a program into a pure JAX function."""
+
+import functools
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import jax
+
+from jirx import ir
+from jirx.errors import InputError, UnsupportedOpError
+from jirx.ops import faults
+from jirx.ops.registry import unsupported
+from jirx.ops.static import WIDE_DTYPES, as_results, is_direct_call, narrowed
+from jirx.transforms.boundary import bind_inputs, pack_outputs
+from jirx.transforms.interpreter import static_demand
+from jirx.transforms.staging import StagedBlock, Static
+
+Arrays = Mapping[str, Any]
+# How many sets of input shapes stay compiled. The least recently used goes first.
+COMPILED_SHAPES = 64
+
+
+class Lowered:
+    """A program as the function `(params, state, *inputs, key=None) -> (outputs, state)`."""
+
+    def __init__(self, program: ir.Program) -> None:
+        if missing := unsupported(program):
+            raise UnsupportedOpError(missing)
+        self.program = program
+        ops = tuple(op for op in program.ops if op.name not in ir.BOUNDARY_OPS)
+        args = (*program.parameters.values(), *program.inputs.values())
+        block = ir.Block(args, ops, (*program.outputs.values(), *program.updates.values()))
+        demand = static_demand(ops)
+        self._staged = functools.lru_cache(COMPILED_SHAPES)(lambda shapes: StagedBlock(block, demand))
+        results = (value for op in program.walk() for value in ir.values_in(op.results))
+        self._is_wide = any(value.dtype in WIDE_DTYPES for value in results)
+        self._wide_weights = [
+            (index, name)
+            for index, (name, v) in enumerate(program.parameters.items())
+            if v.dtype in WIDE_DTYPES
+        ]
+
+    def __call__(
+        self, params: Arrays, state: Arrays, /, *args: Any, key: jax.Array | None = None, **kwargs: Any
+    ) -> tuple[Any, dict[str, Any]]:
+        weights = self.weights_in({**state, **params})
+        outputs, updates = self.run(weights, bind_inputs(self.program, args, kwargs), key)
+        return outputs, {**state, **updates}
+
+    def weights_in(self, arrays: Arrays) -> list[Any]:
+        """Returns the arrays of the program's parameters, in order, after checking their shapes."""
+        for name, value in self.program.parameters.items():
+            if name not in arrays:
+                raise InputError(f"neither params nor state has {name!r}")
+            if isinstance(value.type, ir.TensorType) and not value.type.admits(arrays[name].shape):
+                raise InputError(
+                    f"{name!r} must be {value.type.describe()}, not of shape {arrays[name].shape}"
+                )
+        return [arrays[name] for name in self.program.parameters]
+
+    def run(self, weights: list[Any], inputs: list[Any], key: jax.Array | None) -> tuple[Any, dict[str, Any]]:
+        """Returns the outputs and the written persistables, given arrays that have been checked."""
+        if not self._is_wide or jax.enable_x64.value:
+            results = self._run(weights, inputs, key)
+        elif is_direct_call():
+            with jax.enable_x64(True):
+                results = as_results(self._run(weights, inputs, key))
+        else:
+            weights = list(weights)
+            for index, name in self._wide_weights:
+                weights[index] = narrowed(weights[index], f"the weight {name!r}")
+            results = self._run(weights, inputs, key)
+        count = len(self.program.outputs)
+        return pack_outputs(self.program, results[:count]), dict(
+            zip(self.program.updates, results[count:], strict=True)
+        )
+
+    def _run(self, weights: Sequence[Any], inputs: Sequence[Any], key: jax.Array | None) -> list[Any]:
+        shapes = tuple([x.shape for x in inputs])
+        try:
+            results, code = self._staged(shapes)([*weights, *inputs], key)
+        except InputError as error:
+            given = ", ".join(
+                f"{name!r} of shape {s}" for name, s in zip(self.program.inputs, shapes, strict=True)
+            )
+            raise InputError(f"{error} (with input {given})" if given else str(error)) from error.__cause__
+        return faults.settle(code, [x.array if isinstance(x, Static) else x for x in results])
+
+
+def to_jax(program: ir.Program) -> Lowered:
+    """Returns the pure function `(params, state, *inputs, key=None) -> (outputs, state)` of a program.
+
+    The program runs op for op as it is given: `optimize` is what adds the default passes.
+    """
+    return Lowered(program)

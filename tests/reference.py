@@ -1,0 +1,164 @@
+"""Compares jirx with live Paddle."""
+
+import contextlib
+import tempfile
+import zlib
+from pathlib import Path
+
+import jax
+import numpy as np
+import paddle
+from absl.testing import parameterized
+
+import jirx
+from tests.legacy_programs import write_legacy_op
+
+TOLERANCES = {
+    "float16": 1e-2,
+    "bfloat16": 4e-2,
+    "float32": 1e-5,
+    "complex64": 1e-5,
+    "float64": 1e-9,
+    "complex128": 1e-9,
+}
+
+
+def flatten(outputs):
+    if isinstance(outputs, list | tuple):
+        return [leaf for item in outputs for leaf in flatten(item)]
+    return [] if outputs is None else [outputs]
+
+
+@contextlib.contextmanager
+def static_mode():
+    """Yields a fresh main and startup program, in which Paddle records what is called."""
+    paddle.enable_static()
+    try:
+        main, startup = paddle.static.Program(), paddle.static.Program()
+        with paddle.static.program_guard(main, startup):
+            yield main, startup
+    finally:
+        paddle.disable_static()
+
+
+def export_function(function, inputs, folder, dynamic=False):
+    """Writes a function without weights as PIR JSON. With `dynamic`, its inputs' sizes are left open."""
+    with static_mode() as (main, _):
+        shapes = [[-1] * x.ndim if dynamic else x.shape for x in inputs]
+        feeds = [paddle.static.data(f"x{i}", shapes[i], x.dtype.name) for i, x in enumerate(inputs)]
+        for column, output in enumerate(flatten(function(*feeds))):
+            paddle._C_ops.fetch(output, f"out{column}", column)
+        paddle.core.serialize_pir_program(main, str(Path(folder) / "model.json"))
+    return Path(folder) / "model.json"
+
+
+def export_layer(layer, specs, folder):
+    """Saves a layer with `paddle.jit.save`. A spec is a shape, for float32, or an InputSpec."""
+    specs = [s if isinstance(s, paddle.static.InputSpec) else paddle.static.InputSpec(s) for s in specs]
+    paddle.jit.save(layer, str(Path(folder) / "model"), input_spec=specs)
+    return Path(folder) / "model"
+
+
+def run_saved(program, weights, inputs):
+    """Runs a saved program of either format in Paddle Inference, op for op."""
+    config = paddle.inference.Config(str(program), str(weights or ""))
+    config.disable_glog_info()
+    config.disable_mkldnn()
+    config.switch_ir_optim(False)
+    predictor = paddle.inference.create_predictor(config)
+    return [y.numpy() for y in predictor.run([paddle.to_tensor(x) for x in inputs])]
+
+
+def _weights_like(y):
+    return np.cos(np.arange(y.size)).reshape(y.shape).astype(y.dtype)
+
+
+class PaddleTestCase(parameterized.TestCase):
+    """A test with a generator seeded by its name, and comparisons with Paddle."""
+
+    def setUp(self):
+        super().setUp()
+        self.rng = np.random.default_rng(zlib.crc32(self._testMethodName.encode()))
+
+    def folder(self):
+        return Path(self.enter_context(tempfile.TemporaryDirectory()))
+
+    def normal(self, *shape, dtype="float32"):
+        return np.asarray(self.rng.standard_normal(shape)).astype(dtype)
+
+    def uniform(self, low, high, *shape, dtype="float32"):
+        return np.asarray(self.rng.uniform(low, high, shape)).astype(dtype)
+
+    def integers(self, low, high, *shape, dtype="int64"):
+        return np.asarray(self.rng.integers(low, high, shape)).astype(dtype)
+
+    def assert_close(self, actual, expected, tolerance=None, what="result"):
+        """Compares shape, dtype and values. The tolerance is relative to the largest expected value."""
+        actual, expected = np.asarray(actual), np.asarray(expected)
+        self.assertEqual((actual.shape, actual.dtype), (expected.shape, expected.dtype), what)
+        if expected.dtype.name not in TOLERANCES:
+            np.testing.assert_array_equal(actual, expected, what)
+            return
+        tolerance = tolerance or TOLERANCES[expected.dtype.name]
+        actual, expected = actual.astype(complex), expected.astype(complex)
+        scale = np.abs(expected[np.isfinite(expected)]).max(initial=1e-2)
+        np.testing.assert_allclose(actual, expected, tolerance, tolerance * scale, err_msg=what)
+
+    def check(self, op_names, function, *inputs, grad=True, tolerance=None, dynamic=False):
+        """Exports a function of Paddle tensors, and compares jirx on that file with eager Paddle.
+
+        Args:
+          op_names: The ops under test, separated by spaces. The export must contain them.
+          function: Returns a tensor, or a nest of them.
+          *inputs: NumPy arrays.
+          grad: Whether to compare gradients too, or the positions of the inputs to compare them for.
+          tolerance: In place of the dtype's.
+          dynamic: Exports with every input size left open.
+        """
+        inputs = [np.asarray(x) for x in inputs]
+        model = jirx.load(export_function(function, inputs, self.folder(), dynamic))
+        self.assertContainsSubset(op_names.split(), {op.name for op in model.program.walk()})
+        real = ("float32", "float64")
+        varied = (
+            [i for i, x in enumerate(inputs) if x.dtype.name in real] if grad is True else list(grad or ())
+        )
+        tensors = [paddle.to_tensor(x, stop_gradient=i not in varied) for i, x in enumerate(inputs)]
+        expected = flatten(function(*tensors))
+        scored = [i for i, y in enumerate(expected) if not y.stop_gradient and y.numpy().dtype.name in real]
+        if varied and scored:
+            total = sum(
+                (expected[i] * paddle.to_tensor(_weights_like(expected[i].numpy()))).sum() for i in scored
+            )
+            wanted = paddle.grad(total, [tensors[i] for i in varied], allow_unused=True)
+
+            def loss(changed):
+                outputs = flatten(model(*(changed.get(i, x) for i, x in enumerate(inputs))))
+                return sum((outputs[i] * _weights_like(outputs[i])).sum() for i in scored), outputs
+
+            with jax.enable_x64(True):
+                gradient = jax.grad(loss, has_aux=True)
+                try:
+                    found, actual = jax.jit(gradient)({i: inputs[i] for i in varied})
+                except jirx.NotStaticError:
+                    found, actual = gradient({i: inputs[i] for i in varied})
+            for i, paddles in zip(varied, wanted, strict=True):
+                if paddles is not None:
+                    self.assert_close(found[i], paddles.numpy(), tolerance, f"gradient of input {i}")
+        else:
+            actual = flatten(model(*inputs))
+        self.assertLen(actual, len(expected))
+        for i, (ours, paddles) in enumerate(zip(actual, expected, strict=True)):
+            self.assert_close(ours, paddles.numpy(), tolerance, f"output {i}")
+        return model
+
+    def check_legacy(self, type, inputs, outputs, attributes=None, expected=None, tolerance=None):
+        """Writes a `.pdmodel` of one op, and compares jirx with `expected`, or else with Paddle Inference.
+
+        `write_legacy_op` describes the arguments.
+        """
+        path, feeds = write_legacy_op(self.folder(), type, inputs, outputs, attributes or {})
+        actual = flatten(jirx.load(path)(*feeds))
+        expected = run_saved(path, None, feeds) if expected is None else flatten(expected)
+        self.assertLen(actual, len(expected))
+        for i, (ours, paddles) in enumerate(zip(actual, expected, strict=True)):
+            self.assert_close(ours, paddles, tolerance, f"output {i}")
