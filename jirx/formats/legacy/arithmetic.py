@@ -1,13 +1,31 @@
-"""Legacy elementwise ops, which align their operands at an `axis`."""
+"""Legacy elementwise ops, which align their operands at an `axis`, and legacy reductions."""
+
+from typing import Any
+
+import numpy as np
 
 from jirx import ir
 from jirx.formats.legacy.node import Node, translates
+from jirx.ops.registry import OPS
+from jirx.ops.spellings import Legacy
 
+_COMPARISONS = ("equal", "not_equal", "less_than", "less_equal", "greater_than", "greater_equal")
 _ELEMENTWISE = {
     "elementwise_add": "add",
     "elementwise_sub": "subtract",
     "elementwise_mul": "multiply",
-}
+    "elementwise_div": "divide",
+    "elementwise_floordiv": "floor_divide",
+    "elementwise_mod": "remainder",
+    "elementwise_pow": "elementwise_pow",
+    "elementwise_max": "maximum",
+    "elementwise_min": "minimum",
+    "grad_add": "add",
+    "minus": "subtract",
+} | {name: name for name in _COMPARISONS}
+_REDUCTIONS = {
+    f"reduce_{name}": name for name in ("sum", "mean", "prod", "max", "min", "amax", "amin", "all", "any")
+} | {"frobenius_norm": "frobenius_norm", "logsumexp": "logsumexp"}
 
 
 @translates(*_ELEMENTWISE)
@@ -16,7 +34,7 @@ def _elementwise(node: Node) -> None:
     if axis != -1:
         rank = max(x.rank, y.rank)
         x, y = (_aligned(node, operand, axis, rank) for operand in (x, y))
-    node.call(_ELEMENTWISE[node.type], x=x, y=y)
+    node.call(_ELEMENTWISE[node.type], Legacy(node.type, defaults={"split_ties": False}), x=x, y=y)
 
 
 def _aligned(node: Node, operand: ir.Value, axis: int, rank: int) -> ir.Value:
@@ -27,3 +45,38 @@ def _aligned(node: Node, operand: ir.Value, axis: int, rank: int) -> ir.Value:
         return operand
     type = ir.TensorType(operand.shape + (1,) * missing, operand.dtype)
     return node.emit("reshape", type, x=operand, shape=(0,) * len(operand.shape) + (1,) * missing)
+
+
+@translates(*_REDUCTIONS)
+def _reduction(node: Node) -> None:
+    name, axis = _REDUCTIONS[node.type], node.get("AxisTensor AxisTensorList dim axis", (0,))
+    keepdim = node.get("keep_dim keepdim", False)
+    arguments: dict[str, Any] = {"axis": () if node.get("reduce_all") else axis}
+    arguments["keepdim" if "keepdim" in OPS[name].parameters else "keep_dim"] = keepdim
+    node.ignore("in_dtype")
+    dtype = node.dtype("out_dtype")
+    if name == "sum":
+        # Whether int32 adds up to int64 changed between versions, and the file says which was meant.
+        arguments["dtype"] = dtype or node.output_type().dtype
+    elif dtype:
+        x = node.get("X")
+        arguments["x"] = node.emit("cast", ir.TensorType(x.shape, dtype), x=x, dtype=dtype)
+    node.call(name, **arguments)
+
+
+@translates("mean")
+def _mean(node: Node) -> None:
+    node.call("mean_all")
+
+
+@translates("arg_max", "arg_min")
+def _position_of_extreme(node: Node) -> None:
+    node.call(node.type.replace("_", ""), dtype=node.dtype() or np.dtype(np.int64))
+
+
+@translates("isclose", "allclose")
+def _closeness(node: Node) -> None:
+    # The attributes are strings, because the format once had no doubles.
+    rtol, atol = node.get("Rtol rtol"), node.get("Atol atol")
+    rtol, atol = (float(given) if isinstance(given, str) else given for given in (rtol, atol))
+    node.call(node.type, x=node.get("Input"), y=node.get("Other"), rtol=rtol, atol=atol)
