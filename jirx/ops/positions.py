@@ -1,0 +1,36 @@
+"""Checks of axes and indices, which count from the end when they are negative."""
+
+from typing import Any
+
+import jax.numpy as jnp
+
+from jirx.errors import InputError
+from jirx.ops import faults
+from jirx.ops.static import namespace
+
+
+def checked_axis(axis: int, rank: int) -> int:
+    """Returns an axis counted from the front. As in Paddle, a 0-d tensor has the axes 0 and -1."""
+    count = max(rank, 1)
+    if not -count <= axis < count:
+        raise InputError(f"axis {axis} is out of range for rank {rank}")
+    return axis % count
+
+
+def checked_index(index: Any, size: Any, wraps: bool = True) -> Any:
+    """Returns indices counted from the front, and records a fault if one is out of range.
+
+    Without `wraps`, a negative index is out of range.
+    """
+    if not jnp.issubdtype(index.dtype, jnp.integer):
+        raise InputError(f"indices must be integers, not {index.dtype}")
+    if index.dtype.itemsize < 4:
+        index = index.astype("int32")
+    if wraps:
+        index = namespace(index).where(index < 0, index + size, index)
+    faults.require((index >= 0) & (index < size), f"an index is out of range for size {size}")
+    return index
+
+
+# For `x.at[...]` after `checked_index`, so that JAX does not wrap and clamp a second time.
+CHECKED: dict[str, Any] = {"mode": "promise_in_bounds", "wrap_negative_indices": False}
