@@ -1,6 +1,10 @@
 """jirx turns PaddlePaddle programs into pure JAX functions."""
 
+import importlib
+from typing import Any
+
 from jirx import distributed, ops, transforms
+from jirx.builder import build, parameter
 from jirx.errors import FormatError, InputError, JirxError, NotStaticError, UnsupportedOpError
 from jirx.ir import Program, TensorType
 from jirx.loading import check, load
@@ -19,12 +23,21 @@ __all__ = [
     "Program",
     "TensorType",
     "UnsupportedOpError",
+    "build",
     "check",
     "distributed",
     "load",
     "op",
     "ops",
+    "parameter",
     "raise_fault",
     "transforms",
     "with_fault",
 ]
+
+
+def __getattr__(name: str) -> Any:
+    """Imports `jirx.nnx` and `jirx.demo` when they are first used, as Flax is slow to import."""
+    if name in ("nnx", "demo"):
+        return importlib.import_module(f"jirx.{name}")
+    raise AttributeError(f"module 'jirx' has no attribute {name!r}")

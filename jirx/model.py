@@ -9,12 +9,14 @@ import jax
 
 from jirx import ir
 from jirx.errors import InputError
-from jirx.formats.files import Source
+from jirx.formats.files import PathLike, Source
+from jirx.ops.eager import is_traced_or_sharded
 from jirx.ops.static import WIDE_DTYPES
 from jirx.transforms.boundary import as_dtype, bind_inputs
 from jirx.transforms.cleanup import for_training
 from jirx.transforms.lowering import Arrays, Lowered
 from jirx.transforms.pipeline import optimize
+from jirx.transforms.preparing import Preparation
 
 
 class Compiled:
@@ -28,8 +30,18 @@ class Compiled:
         mode = training, training and freeze_statistics
         if mode not in self._modes:
             program = for_training(self._program, freeze_statistics) if training else self._program
-            self._modes[mode] = Lowered(optimize(program))
+            self._modes[mode] = Lowered(self.prepare(program))
         return self._modes[mode]
+
+    def prepare(self, program: ir.Program) -> ir.Program:
+        """Applies the default passes."""
+        return optimize(program)
+
+    @functools.cached_property
+    def split(self) -> tuple[Preparation, Lowered]:
+        """The test-mode program as the part that reads only weights, and the rest."""
+        preparation = Preparation(self.lowered().program)
+        return preparation, Lowered(preparation.main)
 
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
@@ -76,12 +88,18 @@ class Model:
         return {name: on_device(x) for name, x in self.weights.items()}
 
     @functools.cached_property
-    def _ordered(self) -> list[Any]:
-        return self._compiled.lowered().weights_in(self._arrays)
+    def _prepared(self) -> tuple[Lowered, list[Any]]:
+        """The function of a direct call, and its weights: folded and rearranged here, once."""
+        if any(is_traced_or_sharded(x) for x in self.weights.values()):
+            return self._compiled.lowered(), self._compiled.lowered().weights_in(self._arrays)
+        preparation, main = self._compiled.split
+        with jax.core.eval_context(), jax.enable_x64(True):
+            return main, [on_device(x) for x in preparation.prepare(self.weights)]
 
     def __call__(self, /, *args: Any, key: jax.Array | None = None, **kwargs: Any) -> Any:
         """Runs the program as it was saved, on inputs given by position, by name or in one dict."""
-        return self._compiled.lowered().run(self._ordered, bind_inputs(self.program, args, kwargs), key)[0]
+        lowered, weights = self._prepared
+        return lowered.run(weights, bind_inputs(self.program, args, kwargs), key)[0]
 
     def apply(
         self,
@@ -106,7 +124,18 @@ class Model:
           freeze_statistics: With `training`, batch norm keeps using its stored statistics.
           **kwargs: The inputs by name.
         """
-        return self._compiled.lowered(training, freeze_statistics)(params, state, *args, key=key, **kwargs)
+        if training or not self._owns({**state, **params}):
+            return self._compiled.lowered(training, freeze_statistics)(
+                params, state, *args, key=key, **kwargs
+            )
+        lowered, weights = self._prepared
+        outputs, updates = lowered.run(weights, bind_inputs(self.program, args, kwargs), key)
+        return outputs, {**state, **updates}
+
+    def _owns(self, arrays: Arrays) -> bool:
+        """Whether these are the model's own arrays, for which the prepared weights stand."""
+        own = vars(self).get("_arrays")
+        return own is not None and all(arrays.get(name) is x for name, x in own.items())
 
     def replace(self, params: Arrays | None = None, state: Arrays | None = None) -> "Model":
         """Returns the model with some or all of its arrays replaced. Nothing is compiled again."""
@@ -128,6 +157,35 @@ class Model:
             program = a_pass(program)
             ir.verify(program)
         return Model(program, weights_of(program, self.weights))
+
+    def save(self, prefix: PathLike) -> None:
+        """Writes files that Paddle loads: in the format that was read, or else as PIR JSON."""
+        from jirx.formats.saving import save
+
+        save(prefix, self.program, self.weights, self.source)
+
+    def shard(self, mesh: Any = None, **options: Any) -> "Model":
+        """Returns the model spread over a mesh. `jirx.sharded.shard` describes the options."""
+        from jirx.sharded import shard
+
+        return shard(self, mesh, **options)
+
+    def export(self, /, *args: Any, **kwargs: Any) -> jax.export.Exported:
+        """Returns the model as StableHLO, for input shapes such as `x=("b", 3, 224, 224)`."""
+        from jirx.transforms.export import export
+
+        return export(self._compiled.lowered(), self.weights, *args, **kwargs)
+
+    def summary(self) -> str:
+        """Describes the inputs, outputs, ops, parameters and FLOPs."""
+        from jirx.summary import summary_text
+
+        return summary_text(self.program, self.weights)
+
+    def _repr_html_(self) -> str:
+        from jirx.summary import summary_html
+
+        return summary_html(self.program, self.weights)
 
     def __repr__(self) -> str:
         def listed(types: dict[str, Any]) -> str:

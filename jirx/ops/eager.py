@@ -1,38 +1,29 @@
 """Calls of an op from Python: compiled once for each set of static arguments, in Paddle's dtypes."""
 
 import functools
-from collections.abc import Callable, Mapping
+import marshal
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any
 
 import jax
 import numpy as np
+from jax.sharding import SingleDeviceSharding
 
 from jirx.errors import NotStaticError
 from jirx.ops import faults
 from jirx.ops.static import WIDE_DTYPES, as_results, is_direct_call, is_static, narrowed, to_jax_array
 
+# How many sets of static arguments stay compiled for one op.
+MOST_VARIANTS = 256
+
 _Apply = Callable[[Mapping[str, Any]], Any]
 _ARRAYS = (jax.Array, np.ndarray, np.generic)
 
 
-class EagerCalls:
-    """The compiled forms of one op."""
-
-    def __init__(self, apply: _Apply) -> None:
-        self._variant = functools.lru_cache(maxsize=256)(functools.partial(_Variant, apply))
-
-    def __call__(self, arguments: Mapping[str, Any]) -> Any:
-        leaves, structure = jax.tree.flatten(arguments)
-        arrays = [leaf for leaf in leaves if isinstance(leaf, _ARRAYS)]
-        # The type tells 1 from 1.0 and True, which are equal as keys.
-        slots = tuple((None, x.dtype) if isinstance(x, _ARRAYS) else (type(x), x) for x in leaves)
-        return self._variant(structure, slots)(arrays)
-
-
-class _Variant:
+class Variant:
     """An op with its static arguments and dtypes fixed. `slots` has (None, dtype) in place of an array."""
 
-    def __init__(self, apply: _Apply, structure: Any, slots: tuple[tuple[Any, Any], ...]) -> None:
+    def __init__(self, name: str, apply: _Apply, structure: Any, slots: tuple[tuple[Any, Any], ...]) -> None:
         def run(*arrays: Any) -> tuple[Any, jax.Array | None]:
             given = iter(arrays)
             leaves = [next(given) if kind is None else constant for kind, constant in slots]
@@ -40,24 +31,25 @@ class _Variant:
                 results = apply(structure.unflatten(leaves))
             return jax.tree.map(to_jax_array, results), collector.code
 
-        run.__name__ = apply.__self__.name  # type: ignore[attr-defined]
+        run.__name__ = name
         self._run = run
         self._compiled: Callable[..., Any] = jax.jit(run)
-        self._wide: bool | None = None
+        # Whether an operand or a result has 64 bits. The first direct call without x64 finds out.
+        self.is_wide: bool | None = None
 
-    def __call__(self, arrays: list[Any]) -> Any:
+    def __call__(self, arrays: Sequence[Any]) -> Any:
         if jax.enable_x64.value:
-            return self._call(arrays)
+            return self.call(*arrays)
         if not is_direct_call():
-            return self._call([narrowed(x, "an argument") if is_static(x) else x for x in arrays])
-        if self._wide is None:
-            self._wide = self._has_wide_values(arrays)
-        if not self._wide:
-            return self._call(arrays)
+            return self.call(*(narrowed(x, "an argument") if is_static(x) else x for x in arrays))
+        if self.is_wide is None:
+            self.is_wide = self._has_wide_values(arrays)
+        if not self.is_wide:
+            return self.call(*arrays)
         with jax.enable_x64(True):
-            return as_results(self._call(arrays))
+            return as_results(self.call(*arrays))
 
-    def _has_wide_values(self, arrays: list[Any]) -> bool:
+    def _has_wide_values(self, arrays: Sequence[Any]) -> bool:
         try:
             with jax.enable_x64(True):
                 results = jax.eval_shape(self._compiled, *arrays)
@@ -65,9 +57,45 @@ class _Variant:
             return True
         return any(x.dtype in WIDE_DTYPES for x in (*arrays, *jax.tree.leaves(results)))
 
-    def _call(self, arrays: list[Any]) -> Any:
+    def call(self, *arrays: Any) -> Any:
+        """Runs the op in the current x64 mode."""
         try:
             results, code = self._compiled(*arrays)
         except NotStaticError:
             results, code = self._run(*map(to_jax_array, arrays))
-        return faults.settle(code, results)
+        return results if code is None else faults.settle(code, results)
+
+
+class EagerCalls:
+    """The compiled forms of one op."""
+
+    def __init__(self, name: str, apply: _Apply) -> None:
+        self._variant = functools.lru_cache(MOST_VARIANTS)(functools.partial(Variant, name, apply))
+
+    def select(self, arguments: Mapping[str, Any]) -> tuple[Variant, list[Any]]:
+        """Returns the form for these arguments, and the arrays among them."""
+        leaves, structure = jax.tree.flatten(arguments)
+        # The type tells 1 from 1.0 and True, which are equal as keys.
+        slots = tuple((None, x.dtype) if isinstance(x, _ARRAYS) else (type(x), x) for x in leaves)
+        return self._variant(structure, slots), [leaf for leaf in leaves if isinstance(leaf, _ARRAYS)]
+
+
+def shortcut_key(args: Sequence[Any], kwargs: Mapping[str, Any]) -> Hashable:
+    """Identifies a call on one unsharded JAX array by its dtype and other arguments, or returns None."""
+    try:
+        x = args[0]
+        if isinstance(x, jax.core.Tracer) or type(x.sharding) is not SingleDeviceSharding:
+            return None
+        # This is the quickest way to freeze nested lists, and it tells 1 from 1.0.
+        return x.dtype, marshal.dumps((args[1:], kwargs), 2)
+    except (AttributeError, IndexError, ValueError):
+        return None
+
+
+def has_plain_settings(args: Sequence[Any], kwargs: Mapping[str, Any]) -> bool:
+    """Whether `shortcut_key` tells these arguments from all others. It sees only the bytes of an array."""
+    return all(type(leaf) in (bool, int, float, str) for leaf in jax.tree.leaves((args[1:], kwargs)))
+
+
+def is_traced_or_sharded(x: Any) -> bool:
+    return isinstance(x, jax.core.Tracer) or (isinstance(x, jax.Array) and len(x.sharding.device_set) > 1)

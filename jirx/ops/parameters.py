@@ -109,6 +109,11 @@ class Parameter:
     static: bool
 
     @property
+    def is_setting(self) -> bool:
+        """Whether the function takes the argument as Python numbers when it is known."""
+        return self.static or self.kind in (Scalar, Indices)
+
+    @property
     def required(self) -> bool:
         return self.default is inspect.Parameter.empty
 

@@ -14,7 +14,7 @@ import numpy as np
 from jirx import ir
 from jirx.errors import InputError, NotStaticError
 from jirx.ops import faults
-from jirx.ops.eager import EagerCalls
+from jirx.ops.eager import MOST_VARIANTS, EagerCalls, has_plain_settings, is_traced_or_sharded, shortcut_key
 from jirx.ops.parameters import DType, Key, Parameter, Tensor, Tensors, parameters_of
 from jirx.ops.spellings import Legacy
 from jirx.ops.static import canonical, is_static, to_jax_array
@@ -38,6 +38,7 @@ class OpDef:
         folds: bool,
         writes: Sequence[str | None] | None,
         internal: bool,
+        primitive: bool,
     ) -> None:
         functools.update_wrapper(self, function)
         self.function = function
@@ -45,7 +46,9 @@ class OpDef:
         self.folds = folds
         self.internal = internal
         self._writes = writes
-        self._eager = EagerCalls(self.apply)
+        self._primitive = primitive
+        self._eager = EagerCalls(name, self.apply)
+        self._shortcuts: dict[Any, Callable[..., Any]] = {}
 
     @functools.cached_property
     def parameters(self) -> dict[str, Parameter]:
@@ -100,12 +103,30 @@ class OpDef:
             return self.function(**arguments)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        # Converting arguments costs more than a small op does, so repeated settings go straight to their code.
+        shortcut = shortcut_key(args, kwargs) if self._has_one_tensor else None
+        if compiled := self._shortcuts.get(shortcut):
+            return compiled(args[0])
         arguments = self.bind(args, kwargs)
         if builder := recorder.get():
             return builder.record(self, arguments)
         if (collector := faults.collector()) and collector.op:
             return self.apply(arguments)  # One op is calling another.
-        return self._eager(self.convert(arguments))
+        arguments = self.convert(arguments)
+        if self._primitive and is_traced_or_sharded(arguments.get("x")):
+            return self.function(**arguments)
+        variant, arrays = self._eager.select(arguments)
+        results = variant(arrays)
+        if shortcut and len(arrays) == 1 and variant.is_wide is False and has_plain_settings(args, kwargs):
+            if len(self._shortcuts) >= MOST_VARIANTS:
+                self._shortcuts.clear()
+            self._shortcuts[shortcut] = variant.call
+        return results
+
+    @functools.cached_property
+    def _has_one_tensor(self) -> bool:
+        first, *others = list(self.parameters.values()) or [None]
+        return first is not None and first.kind == Tensor and all(p and p.is_setting for p in others)
 
     def __repr__(self) -> str:
         return f"<jirx op {self.name}>"
@@ -132,6 +153,7 @@ def op(
     folds: bool = False,
     writes: Sequence[str | None] | None = None,
     internal: bool = False,
+    primitive: bool = False,
 ) -> Callable[[Callable[..., Any]], OpDef]: ...
 def op(
     *legacy: Any,
@@ -139,6 +161,7 @@ def op(
     folds: bool = False,
     writes: Sequence[str | None] | None = None,
     internal: bool = False,
+    primitive: bool = False,
 ) -> Any:
     """Registers a function of JAX arrays as the Paddle op of the same name.
 
@@ -153,6 +176,8 @@ def op(
       writes: For each result, the operand that the in-place twin `name_` overwrites with it, or None.
         The default is that the first result overwrites the first operand.
       internal: The op is not Paddle's, but one that a reader or a pass makes.
+      primitive: The function binds a JAX primitive that compiles itself. A traced or sharded `x` goes
+        straight to it, because a `jit` around it would hide the layout.
 
     >>> @op
     ... def double_it(x, bias: float = 0.0):
@@ -165,7 +190,9 @@ def op(
         return op()(legacy[0])
 
     def register(function: Callable[..., Any]) -> OpDef:
-        definition = OpDef(function, (name or function.__name__).removesuffix("_"), folds, writes, internal)
+        definition = OpDef(
+            function, (name or function.__name__).removesuffix("_"), folds, writes, internal, primitive
+        )
         taken = [definition.name] * (definition.name in OPS) + [
             s.type for s in legacy if s.type in LEGACY_OPS
         ]

@@ -1,8 +1,25 @@
 """Passes, each a function from Program to Program, and the lowering to a JAX function."""
 
+from jirx.transforms.affine import fold_scales
 from jirx.transforms.cleanup import cut, for_training
+from jirx.transforms.layout import channels_last
 from jirx.transforms.lowering import to_jax
 from jirx.transforms.pipeline import optimize
 from jirx.transforms.rewriting import eliminate_dead_code, rewrite
+from jirx.transforms.shuffles import detect_shuffle_channel
+from jirx.transforms.simplifying import eliminate_common_subexpressions, fold_constants, simplify
 
-__all__ = ["cut", "eliminate_dead_code", "for_training", "optimize", "rewrite", "to_jax"]
+__all__ = [
+    "channels_last",
+    "cut",
+    "detect_shuffle_channel",
+    "eliminate_common_subexpressions",
+    "eliminate_dead_code",
+    "fold_constants",
+    "fold_scales",
+    "for_training",
+    "optimize",
+    "rewrite",
+    "simplify",
+    "to_jax",
+]

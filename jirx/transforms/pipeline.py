@@ -1,9 +1,16 @@
 """The passes that a model runs by default."""
 
 from jirx import ir
-from jirx.transforms.rewriting import eliminate_dead_code
+from jirx.transforms.affine import fold_scales
+from jirx.transforms.layout import channels_last
+from jirx.transforms.shuffles import detect_shuffle_channel
+from jirx.transforms.simplifying import simplify
+
+DEFAULT_PASSES = (simplify, detect_shuffle_channel, channels_last, fold_scales)
 
 
 def optimize(program: ir.Program) -> ir.Program:
     """Returns a faster program with the same inputs, outputs, updates and gradients."""
-    return eliminate_dead_code(program)
+    for a_pass in DEFAULT_PASSES:
+        program = a_pass(program)
+    return program

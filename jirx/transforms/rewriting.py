@@ -10,7 +10,12 @@ import dataclasses
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import numpy as np
+
 from jirx import ir
+from jirx.errors import JirxError
+from jirx.ops.registry import OPS
+from jirx.ops.static import is_static
 
 # A rule returns None, a changed copy of the op, or the replacement of its first result or of its results.
 Rule = Callable[[ir.Op, "Graph"], ir.Op | ir.Value | tuple[ir.Result, ...] | None]
@@ -24,8 +29,15 @@ class Graph(ir.Emitter):
         self._rules = rules
         self._producers: dict[ir.Value, ir.Op] = {}
         self._replacements: dict[ir.Value, ir.Value] = {}
+        self._constants: dict[ir.Value, np.ndarray | None] = {}
+        # The values that follow from weights and constants alone.
+        self._fixed: set[ir.Value] = set()
         self._uses = collections.Counter(value for op in program.walk() for value in op.operands)
         self._uses.update(value for op in program.walk() for block in op.regions for value in block.yields)
+
+    def definition(self, value: ir.Value) -> ir.Op | None:
+        """Returns the op that has `value` among its results. A block argument has none."""
+        return self._producers.get(value)
 
     def producer(self, value: Any, *names: str) -> ir.Op | None:
         """Returns the op whose first result is `value`, if it has one of `names` or none are given."""
@@ -36,9 +48,38 @@ class Graph(ir.Emitter):
         """How often the program reads `value`, or the values that it replaces."""
         return self._uses[value]
 
+    def is_fixed(self, value: ir.Value) -> bool:
+        """Whether `value` follows from weights and constants alone, and so can be computed ahead."""
+        return value in self._fixed
+
+    def constant(self, value: ir.Value) -> np.ndarray | None:
+        """Returns the contents of a small value that follows from constants alone."""
+        if value not in self._constants:
+            self._constants[value] = self._evaluate(value)
+        return self._constants[value]
+
+    def _evaluate(self, value: ir.Value) -> np.ndarray | None:
+        op = self.producer(value)
+        if not op or op.name == "parameter" or not self.is_fixed(value) or op.results[0] is not value:
+            return None
+        if any(self.constant(operand) is None for operand in op.operands):
+            return None
+        try:
+            result = OPS[op.name].apply({k: ir.map_values(self.constant, v) for k, v in op.arguments.items()})
+        except JirxError:
+            return None  # The op raises again if it ever runs.
+        return result if is_static(result) else None
+
     def add(self, *args: Any, **kwargs: Any) -> ir.Op:
-        op = super().add(*args, **kwargs)
-        self._producers.update(dict.fromkeys(ir.values_in(op.results), op))
+        return self._note(super().add(*args, **kwargs))
+
+    def _note(self, op: ir.Op) -> ir.Op:
+        results = tuple(ir.values_in(op.results))
+        self._producers.update(dict.fromkeys(results, op))
+        if op.name == "parameter" or (
+            op.name in OPS and OPS[op.name].folds and self._fixed.issuperset(op.reads)
+        ):
+            self._fixed.update(results)
         return op
 
     def rewrite(self, op: ir.Op) -> None:
@@ -54,8 +95,7 @@ class Graph(ir.Emitter):
                     self._replace(old, new)
                 break
         # A replaced op stays for the sake of its other results, until dead code is dropped.
-        self.ops.append(op)
-        self._producers.update(dict.fromkeys(ir.values_in(op.results), op))
+        self.ops.append(self._note(op))
 
     def _replace(self, olds: ir.Result, news: ir.Result) -> None:
         for old, new in zip(ir.values_in(olds), ir.values_in(news), strict=False):
