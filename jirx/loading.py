@@ -1,33 +1,112 @@
 """From files to a Model."""
 
-from collections.abc import Sequence
+import dataclasses
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
 
-from jirx.errors import UnsupportedOpError
+import jax
+
+from jirx import ir
+from jirx.errors import FormatError, InputError, UnsupportedOpError
 from jirx.formats import files
+from jirx.formats.archives import unpacked
+from jirx.formats.files import PathLike, Source
+from jirx.formats.weights import Weights, default_weights, read_weights, with_info, with_trainable_flags
 from jirx.model import Model, weights_of
 from jirx.ops.registry import unsupported
 from jirx.transforms.cleanup import cut
+from jirx.transforms.startup import run_startup
 
 
 def load(
-    path: files.PathLike, *, weights: files.PathLike | None = None, outputs: Sequence[str] | None = None
+    path: PathLike,
+    *,
+    weights: PathLike | Mapping[str, Any] | None = None,
+    outputs: Sequence[str] | None = None,
+    startup: PathLike | None = None,
+    key: jax.Array | None = None,
 ) -> Model:
-    """Loads a Paddle model.
+    """Loads a Paddle model. Nothing in its files is ever run as code.
 
     Args:
-      path: A folder, a prefix, or a `.json`, `.pdmodel` or `__model__` file.
-      weights: A weight file to use in place of the one beside the program.
+      path: A folder, a prefix, a tar archive, or the program or the weights of a model.
+      weights: A `.pdiparams`, `.pdparams` or safetensors file, a folder with a file for each tensor, or a
+        dict of arrays, in place of the weights beside the program. Buffers that it lacks come from there.
       outputs: Names of values at which to cut the program. `print(model.program)` shows them.
+      startup: A startup program, whose initializers make the weights. Those in `weights` take their place.
+      key: What the initializers of `startup` draw from.
+
+    Raises:
+      FormatError: A file is missing, damaged, or another model's.
+      UnsupportedOpError: The program has ops that jirx lacks. All of them are listed.
     """
-    source = files.find_program(path)
-    whole = files.read_program(source)
-    program = whole if outputs is None else cut(whole, [outputs] if isinstance(outputs, str) else outputs)
-    if missing := unsupported(program):
-        raise UnsupportedOpError(missing)
-    arrays = files.read_weights(source, whole, weights)
-    return Model(program, arrays, source) if outputs is None else Model(program, weights_of(program, arrays))
+    if key is not None and startup is None:
+        raise InputError(
+            "load takes a key only for startup=; a model that draws takes its key when it is called"
+        )
+    with unpacked(Path(path)) as place:
+        source, program = _read(place)
+        if outputs is not None:
+            program = cut(program, [outputs] if isinstance(outputs, str) else outputs)
+        if missing := unsupported(program):
+            raise UnsupportedOpError(missing)
+        if weights is None and place.suffix in files.WEIGHT_SUFFIXES and place.is_file():
+            weights = place
+        if startup is None:
+            found = _saved_weights(source, program, weights)
+        else:
+            found = _initial_weights(source, program, weights, startup, key)
+    used = weights_of(program, found.arrays)
+    if outputs is not None:
+        return Model(program, used)
+    unread = {name: array for name, array in found.arrays.items() if name not in used}
+    return Model(
+        program, used, dataclasses.replace(source, unread=unread, structured_names=found.structured_names)
+    )
 
 
-def check(path: files.PathLike) -> dict[str, int]:
+def load_program(path: PathLike) -> ir.Program:
+    """Reads a program alone: it needs no weights, and may have ops that jirx lacks."""
+    with unpacked(Path(path)) as place:
+        return _read(place)[1]
+
+
+def check(path: PathLike) -> dict[str, int]:
     """Counts the ops and attributes of a program that jirx does not support. It needs no weights."""
-    return unsupported(files.read_program(files.find_program(path)))
+    return unsupported(load_program(path))
+
+
+def _read(path: Path) -> tuple[Source, ir.Program]:
+    source = with_info(files.find_program(path))
+    return source, with_trainable_flags(files.read_program(source), source)
+
+
+def _saved_weights(source: Source, program: ir.Program, given: Any) -> Weights:
+    if given is None and not program.parameters and not (source.manifest.stored and default_weights(source)):
+        return Weights({}, {}, "")
+    found = read_weights(source, given)
+    if given is not None and not found.arrays.keys() >= program.parameters.keys():
+        # A state dict leaves out constants and the buffers that are not persistable.
+        found.require([op["name"] for op in program.ops if op.name == "parameter" and op["trainable"]])
+        if default_weights(source):
+            found.arrays = read_weights(source).arrays | found.arrays
+    found.require(program.parameters)
+    return found
+
+
+def _initial_weights(
+    source: Source, program: ir.Program, given: Any, startup: PathLike, key: jax.Array | None
+) -> Weights:
+    arrays = dict(run_startup(load_program(startup), key))
+    found = Weights({}, {}, "") if given is None else read_weights(source, given)
+    if given is not None and not found.arrays:
+        found.require(program.parameters)
+    found.arrays = arrays | found.arrays
+    for name, value in program.parameters.items():
+        array = found.arrays.get(name)
+        if array is None or array.dtype != value.dtype or not value.type.admits(array.shape):  # type: ignore[union-attr]
+            raise FormatError(
+                f"{startup}: it does not make {name!r} as {source.path} needs it: is it another model's?"
+            )
+    return found

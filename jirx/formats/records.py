@@ -1,7 +1,6 @@
 """Tensor records, of which `.pdiparams` and one-file-per-parameter folders are made."""
 
 import math
-import os
 import struct
 from collections.abc import Mapping
 from pathlib import Path
@@ -13,53 +12,61 @@ from google.protobuf.message import DecodeError
 from jirx import ir
 from jirx.errors import FormatError
 from jirx.formats import proto
+from jirx.formats.streams import Stream, frozen, reading
 
-# JAX uses a host array without copying it if it starts on this boundary.
-_ALIGNMENT = 64
+_LOD_HEADER, _TENSOR_HEADER, _LENGTH = map(struct.Struct, ("<IQ", "<Ii", "<Q"))
+# Far more than any real record has. A damaged one is refused before its claim is followed.
+_MOST_LOD_LEVELS, _LONGEST_DESCRIPTION = 16, 256
 
 
 def read_records(path: Path, types: Mapping[str, ir.TensorType]) -> dict[str, np.ndarray]:
     """Reads a file that has one record for each name, in the order of the names' code points."""
     arrays = {}
-    with path.open("rb") as file:
-        for name in sorted(types):
+    with reading(path) as stream:
+        for index, name in enumerate(sorted(types)):
+            if not stream.left:
+                raise FormatError(
+                    f"it ends after {index} of the program's {len(types)} tensors, before {name!r}: "
+                    "it is cut off, or another model's"
+                )
             try:
-                arrays[name] = _read_record(file, types[name])
-            except (FormatError, DecodeError) as error:
-                raise FormatError(f"{path}: cannot read {name!r}: {error}") from None
-        if file.read(1):
+                arrays[name] = _read_record(stream, types[name])
+            except (ValueError, DecodeError) as error:
+                raise FormatError(f"cannot read {name!r}: {error}") from None
+        if stream.left:
             raise FormatError(
-                f"{path} has more records than the program's {len(types)}: is it another model's?"
+                f"{stream.left} bytes follow the program's {len(types)} tensors: is it another model's?"
             )
     return arrays
 
 
-def _read_record(file: BinaryIO, type: ir.TensorType) -> np.ndarray:
-    def check_room(size: int) -> int:
-        if not 0 <= size <= os.fstat(file.fileno()).st_size - file.tell():
-            raise FormatError("the file ends too soon")
-        return size
+def _read_record(stream: Stream, type: ir.TensorType) -> np.ndarray:
+    def unpack(layout: struct.Struct) -> tuple[int, ...]:
+        return layout.unpack(stream.read(layout.size))
 
-    def unpack(layout: str) -> tuple[int, ...]:
-        return struct.unpack(layout, file.read(check_room(struct.calcsize(layout))))
-
-    version, lod_levels = unpack("<IQ")
-    if version != 0:
-        raise FormatError("this is not a tensor record")
+    version, lod_levels = unpack(_LOD_HEADER)
+    if version or lod_levels > _MOST_LOD_LEVELS:
+        raise FormatError("no tensor record starts here")
     for _ in range(lod_levels):
-        file.seek(check_room(unpack("<Q")[0]), os.SEEK_CUR)
-    desc = proto.TensorDesc.FromString(file.read(check_room(unpack("<Ii")[1])))
-    shape, dtype = tuple(desc.dims), proto.decode_dtype(desc.dtype)
-    if dtype != type.dtype or not type.admits(shape):
-        raise FormatError(f"the record is {dtype}{list(shape)}, but the program needs {type.describe()}")
-    buffer = _aligned_bytes(check_room(math.prod(shape) * dtype.itemsize))
-    file.readinto(buffer)  # type: ignore[attr-defined]
-    array = buffer.view(dtype).reshape(shape)
-    array.flags.writeable = False
-    return array
+        stream.read(*unpack(_LENGTH))
+    version, length = unpack(_TENSOR_HEADER)
+    if version or not 0 < length <= _LONGEST_DESCRIPTION:
+        raise FormatError("the record's header is damaged")
+    description = proto.TensorDesc.FromString(stream.read(length))
+    shape, dtype = tuple(description.dims), proto.decode_dtype(description.dtype)
+    if dtype != type.dtype or not type.admits(shape) or min(shape, default=0) < 0:
+        raise FormatError(
+            f"the record is {dtype}{list(shape)}, but the program needs {type.describe()}: "
+            "are these another model's weights?"
+        )
+    return frozen(stream.read_aligned(math.prod(shape) * dtype.itemsize).view(dtype).reshape(shape))
 
 
-def _aligned_bytes(size: int) -> np.ndarray[Any, Any]:
-    room = np.empty(size + _ALIGNMENT, np.uint8)
-    start = -room.ctypes.data % _ALIGNMENT
-    return room[start : start + size]
+def write_records(file: BinaryIO, arrays: Mapping[str, Any]) -> None:
+    """Writes what `read_records` reads."""
+    for name in sorted(arrays):
+        array = np.asarray(arrays[name], order="C")
+        description = proto.TensorDesc(dtype=proto.encode_dtype(array.dtype), dims=array.shape)
+        encoded = description.SerializeToString()
+        file.write(_LOD_HEADER.pack(0, 0) + _TENSOR_HEADER.pack(0, len(encoded)) + encoded)
+        file.write(array.reshape(-1).view(np.uint8).data)
