@@ -29,12 +29,12 @@ def relu6(x: Tensor, threshold: float = 6.0) -> Tensor:
 @op(Legacy("leaky_relu", negative_slope="alpha"))
 def leaky_relu(x: Tensor, negative_slope: float = 0.02) -> Tensor:
     """Returns `x` where it is positive, and `negative_slope * x` elsewhere."""
-    return jnp.where(x > 0, x, negative_slope * x)
+    return jnp.where(x >= 0, x, negative_slope * x)
 
 
 @op
 def prelu(x: Tensor, alpha: Tensor, data_format: str = "NCHW", mode: str = "all") -> Tensor:
-    """A leaky ReLU whose slope is learned: one for `all`, one per `channel`, or one per `element` of a sample."""
+    """A leaky ReLU with learned slopes: one for `all`, one per `channel`, or one per `element`."""
     if mode == "all":
         shape = []
     elif mode == "channel":
@@ -54,7 +54,7 @@ def prelu(x: Tensor, alpha: Tensor, data_format: str = "NCHW", mode: str = "all"
 def rrelu(
     x: Tensor, lower: float = 1 / 8, upper: float = 1 / 3, is_test: bool = False, *, key: Key = None
 ) -> tuple[Tensor, Tensor]:
-    """A leaky ReLU with slopes drawn from `[lower, upper]`, or their mean in a test. Also returns the slopes."""
+    """Returns a leaky ReLU and its slopes, which are drawn from `[lower, upper]`, or in a test their mean."""
     if not 0 <= lower <= upper <= 1:
         raise InputError(f"rrelu needs 0 <= lower <= upper <= 1, not {lower} and {upper}")
     if is_test:
@@ -152,10 +152,13 @@ def hardtanh(x: Tensor, t_min: float = 0.0, t_max: float = 24.0) -> Tensor:
     return clamped(x, t_min, t_max)
 
 
-@op(Legacy("hard_shrink"))
-def hardshrink(x: Tensor, threshold: float = 0.5) -> Tensor:
-    """Returns 0 where `|x| <= threshold`, and `x` elsewhere."""
-    return jnp.where(jnp.abs(x) <= threshold, 0, x)
+@op(Legacy("hard_shrink", defaults={"keep_threshold": False}))
+def hardshrink(x: Tensor, threshold: float = 0.5, keep_threshold: bool = True) -> Tensor:
+    """Returns 0 where `|x|` is below `threshold`, and `x` elsewhere.
+
+    Without `keep_threshold`, as in legacy programs, the threshold itself gives 0 too.
+    """
+    return jnp.where(jnp.abs(x) < threshold if keep_threshold else jnp.abs(x) <= threshold, 0, x)
 
 
 @op(Legacy("softshrink", threshold="lambda"))
@@ -194,10 +197,10 @@ def softsign(x: Tensor) -> Tensor:
     return jax.nn.soft_sign(x)
 
 
-@op
-def mish(x: Tensor, threshold: float = 20.0) -> Tensor:
-    """Returns `x * tanh(softplus(x))`. PIR calls the threshold of the softplus `lambda`."""
-    return x * jnp.tanh(softplus.function(x, threshold=threshold))
+@op(Legacy("mish", lambda_="threshold"))
+def mish(x: Tensor, lambda_: float = 20.0) -> Tensor:
+    """Returns `x * tanh(softplus(x))`. `lambda_` is the threshold of the softplus."""
+    return x * jnp.tanh(softplus.function(x, threshold=lambda_))
 
 
 @op

@@ -140,7 +140,8 @@ def _extremum(name: str, beats: Callable[[Any, Any], Any], x: Tensor, y: Tensor,
 def maximum(x: Tensor, y: Tensor, split_ties: bool = True) -> Tensor:
     """Returns the larger of `x` and `y`, or NaN if either is.
 
-    Where they are equal each gets half of the gradient. Without `split_ties`, as in older Paddle, `y` gets all.
+    Where they are equal each gets half of the gradient. Without `split_ties`, as in legacy programs,
+    `y` gets all of it.
     """
     return _extremum("maximum", operator.gt, x, y, split_ties)
 
@@ -174,8 +175,8 @@ def clamped(x: Tensor, low: Any, high: Any, gradient_at_bounds: bool = False) ->
 def clip(x: Tensor, min: Scalar = -np.inf, max: Scalar = np.inf, gradient_at_bounds: bool = True) -> Tensor:
     """Limits `x` to `[min, max]`. The bounds are cast to the dtype of `x`, and get no gradient.
 
-    An element that equals a bound passes its gradient on, or in older Paddle, without `gradient_at_bounds`,
-    does not.
+    An element that equals a bound passes its gradient on, unless `gradient_at_bounds` is off, as it is in
+    legacy programs.
 
     >>> clip(np.float32([-2, 0.5, 3]), 0, 1)
     Array([0. , 0.5, 1. ], dtype=float32)
@@ -259,7 +260,7 @@ def assign(x: Tensor) -> Tensor:
 
 @op(Legacy("cast", dtype="out_dtype", ignored="in_dtype"), folds=True)
 def cast(x: Tensor, dtype: DType) -> Tensor:
-    """Converts to another dtype. Floats are truncated towards zero, and complex numbers lose their imaginary part."""
+    """Converts to another dtype. Floats are truncated towards zero, and an imaginary part is dropped."""
     if x.dtype == object:
         return x if jnp.issubdtype(dtype, jnp.integer) else to_jax_array(x).astype(canonical(dtype))
     if x.dtype.kind == "c" and dtype.kind not in "cb":

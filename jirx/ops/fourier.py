@@ -19,7 +19,7 @@ def _opposite(normalization: str) -> str:
 
 @op
 def fft_c2c(x: Tensor, axes: Ints = (-1,), normalization: str = "backward", forward: bool = True) -> Tensor:
-    """Returns the discrete Fourier transform over `axes`, or its inverse. `normalization` is NumPy's `norm`."""
+    """Returns the Fourier transform over `axes`, or its inverse. `normalization` is NumPy's `norm`."""
     transform = jnp.fft.fftn if forward else jnp.fft.ifftn
     # XLA transforms at most three axes at a time.
     for start in range(0, len(axes), 3):
@@ -101,7 +101,7 @@ def overlap_add(x: Tensor, hop_length: int, axis: int = -1) -> Tensor:
 def stft(
     x: Tensor, window: Tensor, n_fft: int, hop_length: int, normalized: bool = False, onesided: bool = True
 ) -> Tensor:
-    """Returns the Fourier transform of each windowed frame, as `[batch, frequency, frame]`. It does not pad."""
+    """Returns the spectrum of each windowed frame, as `[batch, frequency, frame]`. It does not pad."""
     _check_framing(hop_length, -1)
     frames = _frames(x, n_fft, hop_length) * window
     return fft_r2c.function(frames, (-1,), "ortho" if normalized else "backward", onesided=onesided).mT

@@ -7,6 +7,7 @@ import jax.numpy as jnp
 from jirx.errors import InputError
 from jirx.ops.operands import axis_of, reduced_axes, widened
 from jirx.ops.parameters import Ints, Tensor
+from jirx.ops.reductions import max_, min_
 from jirx.ops.registry import op
 from jirx.ops.spellings import Legacy
 from jirx.ops.unary import abs_
@@ -28,7 +29,10 @@ def _vector_norm(x: Tensor, order: float, axes: Ints, keepdim: bool = False) -> 
     elif order == 2:
         result = _power(jnp.sum(jnp.square(magnitudes), axes, keepdims=keepdim), 0.5)
     elif math.isinf(order):
-        result = (jnp.max if order > 0 else jnp.min)(magnitudes, axes, keepdims=keepdim, initial=-order)
+        # No axes would mean all to these ops, so there is always a leading one.
+        extreme = max_ if order > 0 else min_
+        result = extreme.function(magnitudes[None], (0, *(i + 1 for i in axes)), True, split_ties=False)[0]
+        result = result if keepdim else result.squeeze(axes)
     else:
         result = _power(jnp.sum(_power(magnitudes, order), axes, keepdims=keepdim), 1 / order)
     return result.astype(x.real.dtype)

@@ -68,5 +68,5 @@ def as_rows(x: Tensor, axis: int) -> Tensor:
 
 
 def from_rows(rows: Tensor, x: Tensor, axis: int, keepdim: bool = True) -> Tensor:
-    """Undoes `as_rows(x, axis)`. Without `keepdim` the rows have one entry each, and their axis is dropped."""
+    """Undoes `as_rows(x, axis)`. Without `keepdim`, rows of one entry lose their axis."""
     return jnp.moveaxis(rows, -1, axis) if keepdim and x.ndim else jax.lax.squeeze(rows, [-1])

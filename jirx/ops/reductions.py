@@ -64,47 +64,52 @@ def prod(x: Tensor, axis: Ints = (), keepdim: bool = False, reduce_all: bool = F
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0, 2, 3))
-def _extreme(reduce: Callable[..., Tensor], x: Tensor, axes: Ints, keepdim: bool) -> Tensor:
+def _each_tie_in_full(reduce: Callable[..., Tensor], x: Tensor, axes: Ints, keepdim: bool) -> Tensor:
     return reduce(x, axes, keepdims=keepdim)
 
 
-@_extreme.defjvp
-def _extreme_jvp(reduce: Any, axes: Ints, keepdim: bool, primals: Any, tangents: Any) -> tuple[Any, Any]:
+@_each_tie_in_full.defjvp
+def _each_tie_in_full_jvp(
+    reduce: Any, axes: Ints, keepdim: bool, primals: Any, tangents: Any
+) -> tuple[Any, Any]:
     (x,), (x_dot,) = primals, tangents
-    result = _extreme(reduce, x, axes, keepdim)
+    result = _each_tie_in_full(reduce, x, axes, keepdim)
     is_extreme = x == (result if keepdim else jnp.expand_dims(result, axes))
     return result, jnp.sum(jnp.where(is_extreme, x_dot, 0), axes, keepdims=keepdim)
 
 
-def _extreme_for_each_tie(name: str, x: Tensor, axis: Ints, keepdim: bool) -> Tensor:
+def _extreme(name: str, x: Tensor, axis: Ints, keepdim: bool, split_ties: bool) -> Tensor:
     xp, x = foldable(x)
     reduce, axes = getattr(xp, name), reduced_axes(x, axis)
-    if xp is np or is_integral(x):
+    if split_ties or xp is np or is_integral(x):
         return reduce(x, axes, keepdims=keepdim)
-    return _extreme(reduce, x, axes, keepdim)
+    return _each_tie_in_full(reduce, x, axes, keepdim)
 
 
 @op(folds=True)
-def max_(x: Tensor, axis: Ints = (), keepdim: bool = False) -> Tensor:
-    """Returns the largest element. Each of several equal ones gets the whole gradient; `amax` shares it."""
-    return _extreme_for_each_tie("max", x, axis, keepdim)
+def max_(x: Tensor, axis: Ints = (), keepdim: bool = False, split_ties: bool = True) -> Tensor:
+    """Returns the largest element, or NaN if there is one.
+
+    Equal ones share the gradient. Without `split_ties`, as in legacy programs, each gets all of it.
+    """
+    return _extreme("max", x, axis, keepdim, split_ties)
 
 
 @op(folds=True)
-def min_(x: Tensor, axis: Ints = (), keepdim: bool = False) -> Tensor:
-    """Returns the smallest element. Each of several equal ones gets the whole gradient; `amin` shares it."""
-    return _extreme_for_each_tie("min", x, axis, keepdim)
+def min_(x: Tensor, axis: Ints = (), keepdim: bool = False, split_ties: bool = True) -> Tensor:
+    """Returns the smallest element, or NaN if there is one. `max` explains `split_ties`."""
+    return _extreme("min", x, axis, keepdim, split_ties)
 
 
 @op
 def amax(x: Tensor, axis: Ints = (), keepdim: bool = False) -> Tensor:
-    """Returns the largest element. Equal ones share the gradient."""
+    """Returns the largest element. Equal ones share the gradient, in every version of Paddle."""
     return jnp.max(x, reduced_axes(x, axis), keepdims=keepdim)
 
 
 @op
 def amin(x: Tensor, axis: Ints = (), keepdim: bool = False) -> Tensor:
-    """Returns the smallest element. Equal ones share the gradient."""
+    """Returns the smallest element. Equal ones share the gradient, in every version of Paddle."""
     return jnp.min(x, reduced_axes(x, axis), keepdims=keepdim)
 
 
@@ -132,8 +137,11 @@ def logsumexp(x: Tensor, axis: Ints = (), keepdim: bool = False, reduce_all: boo
 def var(
     x: Tensor, axis: Ints = (), keepdim: bool = False, unbiased: bool = True, correction: float = 1.0
 ) -> Tensor:
-    """Returns the sum of squared deviations, divided by the count less `correction` if `unbiased`."""
-    return jnp.var(x, reduced_axes(x, axis), correction=correction if unbiased else 0, keepdims=keepdim)
+    """Returns the sum of squared deviations, divided by the count less `correction`.
+
+    As in Paddle, `unbiased` only records how the correction was chosen.
+    """
+    return jnp.var(x, reduced_axes(x, axis), correction=correction, keepdims=keepdim)
 
 
 @op
@@ -147,7 +155,7 @@ def std(
 @op
 def variance(x: Tensor, axis: Ints = (), keepdim: bool = False) -> Tensor:
     """Returns the mean squared deviation."""
-    return var.function(x, axis, keepdim, unbiased=False)
+    return var.function(x, axis, keepdim, correction=0)
 
 
 @op

@@ -24,8 +24,8 @@ def abs_(x: Tensor) -> Tensor:
 
 @op
 def sign(x: Tensor) -> Tensor:
-    """Returns -1, 0 or 1, and 0 for NaN. A complex number is divided by its magnitude."""
-    return jnp.where(jnp.isnan(x), 0, jnp.sign(x))
+    """Returns -1, 0 or 1. A complex number is divided by its magnitude."""
+    return jnp.sign(x)
 
 
 @op(folds=True)

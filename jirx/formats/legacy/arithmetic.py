@@ -10,6 +10,7 @@ from jirx.ops.registry import OPS
 from jirx.ops.spellings import Legacy
 
 _COMPARISONS = ("equal", "not_equal", "less_than", "less_equal", "greater_than", "greater_equal")
+_WHOLE_GRADIENT_AT_TIES = {"split_ties": False}
 _ELEMENTWISE = {
     "elementwise_add": "add",
     "elementwise_sub": "subtract",
@@ -34,7 +35,7 @@ def _elementwise(node: Node) -> None:
     if axis != -1:
         rank = max(x.rank, y.rank)
         x, y = (_aligned(node, operand, axis, rank) for operand in (x, y))
-    node.call(_ELEMENTWISE[node.type], Legacy(node.type, defaults={"split_ties": False}), x=x, y=y)
+    node.call(_ELEMENTWISE[node.type], Legacy(node.type, defaults=_WHOLE_GRADIENT_AT_TIES), x=x, y=y)
 
 
 def _aligned(node: Node, operand: ir.Value, axis: int, rank: int) -> ir.Value:
@@ -61,7 +62,7 @@ def _reduction(node: Node) -> None:
     elif dtype:
         x = node.get("X")
         arguments["x"] = node.emit("cast", ir.TensorType(x.shape, dtype), x=x, dtype=dtype)
-    node.call(name, **arguments)
+    node.call(name, Legacy(node.type, defaults=_WHOLE_GRADIENT_AT_TIES), **arguments)
 
 
 @translates("mean")

@@ -1,0 +1,30 @@
+"""Legacy linear algebra whose results differ from those of today's ops."""
+
+import numpy as np
+
+from jirx import ir
+from jirx.formats.legacy.node import Node, translates
+from jirx.ops.spellings import Legacy
+
+
+@translates("matrix_rank")
+def _matrix_rank(node: Node) -> None:
+    """The rank was int32."""
+    tolerance, declared = node.get("TolTensor tol", 0.0), node.output_type()
+    rank = node.emit(
+        "matrix_rank_tol",
+        ir.TensorType(declared.shape, "int64"),
+        x=node.get("X"),
+        atol_tensor=tolerance,
+        use_default_tol=node.get("use_default_tol", True),
+        hermitian=node.get("hermitian", False),
+    )
+    node.call("cast", x=rank, dtype=np.dtype(np.int32))
+
+
+@translates("lstsq")
+def _lstsq(node: Node) -> None:
+    """Every driver gave residuals, which now `gelsy` does not."""
+    driver = node.get("driver", "gels")
+    spelling = Legacy("lstsq", "Solution Residuals Rank SingularValues")
+    node.call("lstsq", spelling, driver="gelsd" if driver == "gelsy" else driver)
