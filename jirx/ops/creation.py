@@ -12,7 +12,7 @@ import numpy as np
 
 from jirx.errors import InputError
 from jirx.ops import faults
-from jirx.ops.parameters import DType, Ints, Scalar, Tensor, Tensors
+from jirx.ops.parameters import DType, Ints, Number, Scalar, Tensor, Tensors
 from jirx.ops.registry import op
 from jirx.ops.spellings import Legacy
 from jirx.ops.static import LARGEST_CONSTANT, canonical, concrete, namespace, sizes_array, to_jax_array
@@ -155,51 +155,45 @@ def assign_value(shape: Ints, dtype: DType, values: Any, output: Any = None) -> 
     return literal(values, dtype).reshape(shape)
 
 
-def _known_numbers(*numbers: Scalar) -> list[Any]:
-    return [concrete(n).item() if isinstance(n, jax.Array) else n for n in numbers]
-
-
-def _progression(start: Any, step: Any, count: Any, dtype: DType) -> Tensor | np.ndarray:
-    """Returns `count` numbers that are `step` apart."""
-    if _is_small(count) and not jax.export.is_symbolic_dim(start):
+def _range(start: Number, end: Number, step: Number, dtype: DType, closed: bool) -> Tensor | np.ndarray:
+    numbers: list[Any] = [start, end, step]
+    is_symbolic = any(map(jax.export.is_symbolic_dim, numbers))
+    if jnp.issubdtype(dtype, jnp.integer) or is_symbolic:
+        whole = [int(number) if isinstance(number, float) else number for number in numbers]
+        if whole != numbers and not jnp.issubdtype(dtype, jnp.integer):
+            raise InputError(f"a range with a symbolic bound needs whole numbers, not {numbers}")
+        start, end, step = whole
+    if step == 0:
+        raise InputError("the step must not be 0")
+    if any(isinstance(number, float) for number in (start, end, step)):
+        # Paddle divides in the dtype of the result, and its rounding can decide the length.
+        real = np.float64 if dtype == np.float64 else np.float32
+        steps = (real(end) - real(start)) / real(step)
+        count = math.floor(steps) + 1 if closed else math.ceil(steps)
+    else:
+        count = (end - start) // step + 1 if closed else -((start - end) // step)  # type: ignore[assignment]
+    count = jax.core.max_dim(count, 0)
+    if _is_small(count) and not is_symbolic:
         return (start + step * np.arange(count)).astype(dtype)
     dtype = canonical(dtype)
-    whole = jnp.issubdtype(dtype, jnp.integer) and not isinstance(step, float)
-    counted = jnp.arange(count, dtype=dtype if whole else jnp.promote_types(dtype, jnp.float32))
-    return (counted * step + start).astype(dtype)
-
-
-def _steps_between(start: Any, end: Any, step: Any, dtype: DType) -> Any:
-    """Returns `(end - start) / step`, rounded as Paddle rounds it: to float32 if that is the dtype."""
-    number = np.float64 if dtype == np.float64 or jnp.issubdtype(dtype, jnp.integer) else np.float32
-    return (number(end) - number(start)) / number(step)
+    counted_in = dtype if jnp.issubdtype(dtype, jnp.integer) else jnp.promote_types(dtype, jnp.float32)
+    return (jnp.arange(count, dtype=counted_in) * step + start).astype(dtype)
 
 
 @op(folds=True)
-def arange(start: Scalar, end: Scalar, step: Scalar = 1, dtype: DType = INT64) -> Tensor | np.ndarray:
-    """Returns `start`, `start + step` and so on, up to but without `end`.
+def arange(start: Number, end: Number, step: Number = 1, dtype: DType = INT64) -> Tensor | np.ndarray:
+    """Returns `start`, `start + step` and so on, up to but without `end`. Integers truncate all three.
 
     >>> arange(5, 0, -2, "int32")
     Array([5, 3, 1], dtype=int32)
     """
-    first, last, stride = _known_numbers(start, end, step)
-    if stride == 0:
-        raise InputError("the step must not be 0")
-    if any(isinstance(number, float) for number in (first, last, stride)):
-        count = math.ceil(_steps_between(first, last, stride, dtype))
-    else:
-        count = -((first - last) // stride)
-    return _progression(first, stride, jax.core.max_dim(count, 0), dtype)
+    return _range(start, end, step, dtype, closed=False)
 
 
 @op(folds=True)
-def range_v2(start: Scalar, end: Scalar, step: Scalar = 1, dtype: DType = FLOAT32) -> Tensor | np.ndarray:
+def range_v2(start: Number, end: Number, step: Number = 1, dtype: DType = FLOAT32) -> Tensor | np.ndarray:
     """Is `arange`, but includes `end` if a step lands on it."""
-    first, last, stride = _known_numbers(start, end, step)
-    if stride == 0:
-        raise InputError("the step must not be 0")
-    count = math.floor(_steps_between(first, last, stride, dtype)) + 1
-    return _progression(first, stride, max(count, 0), dtype)
+    return _range(start, end, step, dtype, closed=True)
 
 
 def _evenly_spaced(start: Scalar, stop: Scalar, number: int, dtype: DType) -> Any:
