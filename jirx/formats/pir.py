@@ -2,11 +2,14 @@
 
 import collections
 import json
+import keyword
 from collections.abc import Callable
 from typing import Any
 
 from jirx import ir
 from jirx.errors import FormatError
+from jirx.formats.buffers import mark_buffers
+from jirx.formats.pir_gradients import Tape, forward_name
 from jirx.formats.pir_values import decode_attribute, decode_type, tag_of
 from jirx.formats.ssa import Variables
 from jirx.ops.registry import OPS
@@ -35,28 +38,37 @@ def read_pir(content: bytes) -> ir.Program:
     version = document["base_code"]["version"]
     if version > NEWEST_VERSION:
         raise FormatError(f"it has PIR version {version}, and this jirx reads up to version {NEWEST_VERSION}")
-    reader = Reader(version)
-    reader.read_ops(document["program"]["regions"][0]["blocks"][0]["ops"])
+    nodes = document["program"]["regions"][0]["blocks"][0]["ops"]
+    reader = Reader(version, Tape() if any("_grad" in node["#"] for node in nodes) else None)
+    reader.read_ops(nodes)
     return reader.program()
 
 
 def attributes_of(node: Node) -> dict[str, Any]:
-    return {attribute["N"]: decode_attribute(attribute["AT"]) for attribute in node.get("A", ())}
+    """Returns an op's attributes. A name that is a Python keyword, such as `lambda`, gains an underscore."""
+    return {a["N"] + "_" * keyword.iskeyword(a["N"]): decode_attribute(a["AT"]) for a in node.get("A", ())}
 
 
 class Reader(Variables):
     """Translates the ops of one file. Its variables are the file's value ids."""
 
-    def __init__(self, version: int) -> None:
+    def __init__(self, version: int, tape: Tape | None = None) -> None:
         super().__init__()
         self.version = version
         self.fetches: dict[int, tuple[str, ir.Value]] = {}
         self.feed_columns: dict[str, int] = {}
         # The result of an in-place op is another id for the variable that it overwrote.
-        self._aliases: dict[int, int] = {}
+        self._aliases: dict[int, int | str] = {}
+        # The variable that stands for each persistable name.
+        self.named: dict[str, int | str] = {}
+        # The variables that each list of tensors was combined from.
+        self.items: dict[int | str, list[int | str]] = {}
+        # Gradient ops find their forward ops on the tape, by what each id stood for when it was defined.
+        self._tape = tape
+        self._defined: dict[int, Any] = {}
         self._counts: collections.Counter[str] = collections.Counter()
 
-    def variable(self, id: int) -> int:
+    def variable(self, id: int) -> int | str:
         return self._aliases.get(id, id)
 
     def operands(self, node: Node) -> list[Any]:
@@ -81,6 +93,7 @@ class Reader(Variables):
     def define(self, node: Node, results: tuple[Any, ...]) -> None:
         for result, value in zip(node["O"], results, strict=True):
             self.write(result["%"], value)
+            self._defined[result["%"]] = value
 
     def read_ops(self, nodes: list[Node]) -> None:
         for node in nodes:
@@ -95,37 +108,53 @@ class Reader(Variables):
         names = [parameter for parameter in parameters if parameter not in attributes]
         # An operand too many keeps a name of its own, and so is reported as unsupported.
         names += [f"operand {i}" for i in range(len(names), len(node["I"]))]
-        arguments = dict(zip(names, self.operands(node), strict=False))
+        operands = self.operands(node)
+        arguments = dict(zip(names, operands, strict=False))
         arguments |= {k: v for k, v in attributes.items() if k in parameters or not is_harmless(k, v)}
         if name == "round" and self.version == 1:
             arguments["half_to_even"] = False
         results = self.new_results(node, name)
-        self.add(name, {k: v for k, v in arguments.items() if v is not None}, results)
+        arguments = {k: v for k, v in arguments.items() if v is not None}
+        if self._tape is None:
+            self.add(name, arguments, results)
+        else:
+            defined = [self._defined.get(operand["%"]) for operand in node["I"]]
+            forward = forward_name(name)
+            if not (
+                forward and self._tape.differentiate(self, forward, operands, defined, attributes, results)
+            ):
+                self._tape.record(self.add(name, arguments, results), operands, defined)
         self.define(node, results)
         if definition and node["#"].endswith("_"):
             ids = dict(zip(names, (operand["%"] for operand in node["I"]), strict=False))
             for parameter, result, value in zip(definition.writes, node["O"], results, strict=False):
                 if parameter and ids.get(parameter) and value is not None:
                     self._aliases[result["%"]] = variable = self.variable(ids[parameter])
-                    self.write(variable, value)
+                    self._overwrite(variable, value)
+
+    def _overwrite(self, variable: int | str, value: Any) -> None:
+        """Writes a variable in place. Writing a list, as `merged_adam_` does, writes the tensors in it."""
+        self.write(variable, value)
+        if variable in self.items:
+            for item, content in zip(self.items[variable], value, strict=False):
+                self.write(item, content)
 
     def declare(self, id: int, name: str, type: Any, trainable: bool) -> None:
         """Makes an id stand for a persistable. Ids that share a name are one variable."""
-        first = (
-            next((v for v, n in self.persistable.items() if n == name), None)
-            if name in self._parameters
-            else None
-        )
-        if first is None:
-            self.persistable[id] = name
-            self.write(id, self.parameter(name, type, trainable))
+        if name in self.named:
+            self._aliases[id] = self.named[name]
         else:
-            self._aliases[id] = first  # type: ignore[assignment]
+            self.named[name], self.persistable[id] = id, name
+            self.write(id, self.parameter(name, type, trainable))
+        self._defined[id] = self.read(self.named[name])
 
     def program(self) -> ir.Program:
         # Programs converted from the legacy format order their inputs by column.
         self.ops.sort(key=lambda op: self.feed_columns.get(op["name"], 0) if op.name == "data" else 1 << 30)
-        return self.finish([self.fetches[column] for column in sorted(self.fetches)])
+        outputs = [self.fetches[column] for column in sorted(self.fetches)]
+        if not outputs and self._tape and self._tape.loss:
+            outputs = [("loss", self._tape.loss)]
+        return mark_buffers(self.finish(outputs))
 
 
 @reads("p")
@@ -163,7 +192,7 @@ def _fetch(reader: Reader, node: Node) -> None:
 def _set_parameter(reader: Reader, node: Node) -> None:
     attributes = attributes_of(node)
     name = attributes.get("parameter_name") or attributes["output_name"]
-    variable = next((v for v, n in reader.persistable.items() if n == name), name)
+    variable = reader.named.setdefault(name, name)
     reader.persistable[variable] = name
     reader.write(variable, reader.operands(node)[0])
 
@@ -171,6 +200,7 @@ def _set_parameter(reader: Reader, node: Node) -> None:
 @reads("0.combine")
 def _combine(reader: Reader, node: Node) -> None:
     reader.define(node, (tuple(reader.operands(node)),))
+    reader.items[node["O"][0]["%"]] = [reader.variable(operand["%"]) for operand in node["I"]]
 
 
 @reads("0.split")

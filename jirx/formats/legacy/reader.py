@@ -6,6 +6,8 @@ from typing import Any
 from jirx import ir
 from jirx.errors import FormatError
 from jirx.formats import proto
+from jirx.formats.buffers import mark_buffers
+from jirx.formats.legacy.gradients import Tape
 from jirx.formats.legacy.node import TRANSLATORS, Node, translates
 from jirx.formats.ssa import Variables
 from jirx.ops.registry import LEGACY_OPS, OPS
@@ -51,6 +53,12 @@ class Reader(Variables):
         self.persistable = {name: name for name, var in self.declared.items() if _is_stored(var)}
         self.feeds: dict[int, ir.Op] = {}
         self.fetches: dict[int, tuple[str, ir.Value]] = {}
+        types = {op.type for op in desc.blocks[0].ops}
+        self._tape = Tape(self) if any("_grad" in type for type in types) else None
+        self._inputs: dict[str, ir.Value] = {}
+        # Only inference files have feed ops, and only the others flag their parameters.
+        self._has_feed_ops = "feed" in types
+        self._has_flags = any(var.is_parameter for var in self.declared.values())
 
     def type_of(self, name: str) -> Any:
         return _type_of(self.declared[name]) if name in self.declared else None
@@ -61,9 +69,24 @@ class Reader(Variables):
     def read(self, variable: Hashable) -> Any:
         if variable not in self.current and variable in self.persistable:
             name = self.persistable[variable]
-            type = self.type_of(name)
-            return self.parameter(name, type, trainable=type.dtype.kind not in "biu")
+            return self.parameter(name, self.type_of(name), self._is_trainable(name))
+        if variable not in self.current and self._is_input(name := str(variable)):
+            return self._inputs.get(name) or self._new_input(name)
         return super().read(variable)
+
+    def _is_trainable(self, name: str) -> bool:
+        var = self.declared[name]
+        is_flagged = (var.is_parameter or not self._has_flags) and not var.stop_gradient
+        return is_flagged and self.type_of(name).dtype.kind not in "biu"
+
+    def _is_input(self, name: str) -> bool:
+        """Without feed ops, a tensor that is read before it is written is an input."""
+        return not self._has_feed_ops and isinstance(self.type_of(name), ir.TensorType)
+
+    def _new_input(self, name: str) -> ir.Value:
+        self._inputs[name] = value = self.new_value(name)
+        self.feeds[len(self.feeds)] = ir.Op("data", {"name": name}, (value,))
+        return value
 
     def read_block(self, index: int) -> None:
         for desc in self.desc.blocks[index].ops:
@@ -73,6 +96,14 @@ class Reader(Variables):
         scope = node.get("op_namescope", "/")
         first_output = next((names[0] for names in node.outputs.values()), "")
         self.location = first_output if scope == "/" else scope
+        if self._tape is None:
+            self._translate(node)
+        elif node.type in TRANSLATORS or node.type in OPS or not self._tape.differentiate(node):
+            inputs, start = self._tape.values(node.inputs), len(self.ops)
+            self._translate(node)
+            self._tape.record(node, inputs, self.ops[start:])
+
+    def _translate(self, node: Node) -> None:
         if node.type in TRANSLATORS:
             TRANSLATORS[node.type](node)
         elif node.type in LEGACY_OPS:
@@ -90,7 +121,10 @@ class Reader(Variables):
 
     def program(self) -> ir.Program:
         self.ops[:0] = [self.feeds[column] for column in sorted(self.feeds)]
-        return self.finish([self.fetches[column] for column in sorted(self.fetches)])
+        outputs = [self.fetches[column] for column in sorted(self.fetches)]
+        if not outputs and self._tape and self._tape.loss:
+            outputs = [("loss", self._tape.loss)]
+        return mark_buffers(self.finish(outputs))
 
 
 @translates("feed")

@@ -1,0 +1,92 @@
+"""Links the `*_grad` ops of a legacy program to their forward ops, through the names `<variable>@GRAD`."""
+
+import collections
+import dataclasses
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING, Any
+
+from jirx import ir
+from jirx.formats.gradients import add_vjp
+from jirx.formats.legacy.node import Node
+
+if TYPE_CHECKING:
+    from jirx.formats.legacy.reader import Reader
+
+_GRAD = "@GRAD"
+# What stands in a list for a gradient that is not wanted.
+_EMPTY = "@EMPTY@"
+
+# The value that each variable in a slot had.
+Slots = Mapping[str, Sequence[Any]]
+
+
+@dataclasses.dataclass(frozen=True)
+class _Call:
+    """The ops that one forward op became, with what they read and wrote."""
+
+    ops: Sequence[ir.Op]
+    inputs: Slots
+    outputs: Slots
+
+
+class Tape:
+    """The forward ops of a legacy training program that have been read so far."""
+
+    def __init__(self, reader: "Reader") -> None:
+        self.loss: ir.Value | None = None
+        self._reader = reader
+        # By op type and the name of an output.
+        self._calls: dict[tuple[str, str], list[_Call]] = collections.defaultdict(list)
+
+    def values(self, slots: Mapping[str, list[str]]) -> Slots:
+        """Returns the current value of each variable, or None if it has none."""
+        reader = self._reader
+        return {
+            slot: [reader.read(n) if n in reader.current or n in reader.persistable else None for n in names]
+            for slot, names in slots.items()
+        }
+
+    def record(self, node: Node, inputs: Slots, ops: Sequence[ir.Op]) -> None:
+        call = _Call(ops, inputs, self.values(node.outputs))
+        for name in (name for names in node.outputs.values() for name in names):
+            self._calls[node.type, name].append(call)
+            # The backward pass starts by filling the loss's gradient with ones.
+            if self.loss is None and node.type in ("fill_constant", "fill_any_like") and _GRAD in name:
+                self.loss = self._reader.current.get(_primal_name(name))
+
+    def differentiate(self, node: Node) -> bool:
+        """Emits a gradient op, and returns whether it is one whose forward op is known."""
+        forward_type, found, version = node.type.rpartition("_grad")
+        given, wanted = _gradient_slots(node.inputs), _gradient_slots(node.outputs)
+        names = [_primal_name(name) for names in given.values() for name in names if name != _EMPTY]
+        calls = self._calls.get((forward_type + version, names[0])) if found and names else None
+        if not calls or any(op.regions for op in calls[-1].ops):
+            return False
+        # A name that was written several times is differentiated in reverse order.
+        call = calls.pop() if len(calls) > 1 else calls[0]
+        if not (given.keys() <= call.outputs.keys() and wanted.keys() <= call.inputs.keys()):
+            return False
+        cotangents = [
+            (output, cotangent)
+            for slot, values in self.values(given).items()
+            for output, cotangent in zip(call.outputs[slot], values, strict=True)
+            if cotangent is not None
+        ]
+        gradients = [
+            (primal, self._reader.new_value(name))
+            for slot, names in wanted.items()
+            for primal, name in zip(call.inputs[slot], names, strict=True)
+            if name != _EMPTY
+        ]
+        add_vjp(self._reader, call.ops, cotangents, gradients)
+        for _, gradient in gradients:
+            self._reader.write(gradient.name, gradient)
+        return True
+
+
+def _gradient_slots(slots: Mapping[str, list[str]]) -> dict[str, list[str]]:
+    return {slot.removesuffix(_GRAD): names for slot, names in slots.items() if slot.endswith(_GRAD)}
+
+
+def _primal_name(gradient: str) -> str:
+    return gradient.partition(_GRAD)[0].removeprefix("grad/")

@@ -1,0 +1,132 @@
+"""A Paddle model as a Flax NNX module."""
+
+import fnmatch
+from collections.abc import Callable, Iterable
+from typing import Any
+
+from flax import nnx
+
+from jirx import ir
+from jirx.errors import InputError
+from jirx.model import Model
+from jirx.ops.registry import OPS, argument
+from jirx.ops.static import WIDE_DTYPES, is_direct_call, to_jax_array
+from jirx.transforms.boundary import as_dtype
+
+
+class Buffer(nnx.Variable):
+    """A tensor that nothing changes: a frozen weight, or a constant such as anchors."""
+
+
+class Module(nnx.Module):
+    """A model whose weights are NNX variables, in the dict `weights` under Paddle's names.
+
+    What can be trained is an `nnx.Param`, what the program writes is an `nnx.BatchStat`, and the rest is a
+    `Buffer`. The module starts in `eval()` mode, which runs the program as it was saved.
+
+    Args:
+      model: The model. It is not changed: `to_model` returns a new one.
+      rngs: Gives the "dropout" stream, from which all of the program's random ops draw.
+      frozen: The parameters to keep as buffers: names with shell wildcards, or a predicate on a name.
+      freeze_statistics: Batch norm keeps its stored statistics in `train()` mode too.
+
+    >>> import jax, jirx, numpy as np
+    >>> def scaled(x):
+    ...     return jirx.ops.multiply(x, jirx.parameter("w", (2,), init=jax.nn.initializers.ones))
+    >>> module = Module(jirx.build(scaled, x=jirx.TensorType((2,)), key=jax.random.key(0)))
+    >>> nnx.grad(lambda module: module(np.float32([3, 4])).sum())(module)["weights"]["w"][...]
+    Array([3., 4.], dtype=float32)
+    """
+
+    def __init__(
+        self,
+        model: Model,
+        *,
+        rngs: nnx.Rngs | None = None,
+        frozen: str | Iterable[str] | Callable[[str], bool] = (),
+        freeze_statistics: bool = False,
+    ) -> None:
+        trained = model.params.keys() - _selected(list(model.weights), frozen)
+
+        def variable(name: str, x: Any) -> nnx.Variable:
+            kind = (
+                nnx.Param if name in trained else nnx.BatchStat if name in model.program.updates else Buffer
+            )
+            return kind(to_jax_array(x))
+
+        self.model = nnx.static(model)
+        self.weights = nnx.data({name: variable(name, x) for name, x in (model.params | model.state).items()})
+        self.rngs = nnx.data(None if rngs is None else rngs["dropout"].fork())
+        # `train()`, `eval()` and `nnx.view` set these two, as they do in Flax's own layers.
+        self.deterministic = True
+        self.use_running_average = True
+        self.freeze_statistics = freeze_statistics
+        self._draws_in_eval, self._draws_in_training = (_draws(model.program, mode) for mode in (False, True))
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        """Runs the model on inputs given by position, by name or in one dict, and updates the statistics."""
+        training, frozen = not self.deterministic, self.use_running_average or self.freeze_statistics
+        if not training and not frozen:
+            raise InputError("use_running_average=False needs deterministic=False: call train()")
+        if self.rngs is not None and "key" not in kwargs:
+            draws = self._draws_in_training if training else self._draws_in_eval
+            kwargs["key"] = self.rngs() if draws else None
+        params, state = self._arrays()
+        outputs, new_state = self.model.apply(
+            params, state, *args, training=training, freeze_statistics=frozen, **kwargs
+        )
+        for name, x in new_state.items():
+            if x is not state.get(name):
+                self.weights[name].set_value(to_jax_array(x))
+        return outputs
+
+    def set_view(self, deterministic: bool | None = None, use_running_average: bool | None = None) -> None:
+        """Sets the mode for `nnx.view`.
+
+        Args:
+          deterministic: If True, dropout is off.
+          use_running_average: If True, batch norm uses its stored statistics.
+        """
+        if deterministic is not None:
+            self.deterministic = deterministic
+        if use_running_average is not None:
+            self.use_running_average = use_running_average
+
+    def to_model(self, model: Model | None = None) -> Model:
+        """Returns the model with this module's weights, ready to `save`.
+
+        Args:
+          model: Another model to put the weights in, such as the whole of which the module runs a part.
+        """
+        return (self.model if model is None else model).replace(*self._arrays())
+
+    def _arrays(self) -> tuple[dict[str, Any], dict[str, Any]]:
+        params: dict[str, Any] = {}
+        state: dict[str, Any] = {}
+        for name, variable in self.weights.items():
+            x, dtype = variable.get_value(), self.model.weights[name].dtype
+            # Without x64 the variables carry int64 as int32, while a direct call computes in true int64.
+            if dtype in WIDE_DTYPES and is_direct_call():
+                x = as_dtype(x, dtype, repr(name))
+            (params if name in self.model.program.trainable else state)[name] = x
+        return params, state
+
+
+def _selected(names: list[str], selection: str | Iterable[str] | Callable[[str], bool]) -> set[str]:
+    if callable(selection):
+        return set(filter(selection, names))
+    selected = set()
+    for pattern in [selection] if isinstance(selection, str) else selection:
+        matches = {name for name in names if fnmatch.fnmatchcase(name, pattern)}
+        if not matches:
+            raise InputError(f"{pattern!r} matches no weight; their names are such as {names[:3]}")
+        selected |= matches
+    return selected
+
+
+def _draws(program: ir.Program, training: bool) -> bool:
+    """Whether a run needs a key. A module that does not draw leaves its stream alone."""
+    random = (op for op in program.walk() if op.name in OPS and OPS[op.name].is_random)
+    return any(
+        training or "is_test" not in OPS[op.name].parameters or not argument(op, "is_test") for op in random
+    )
