@@ -119,15 +119,16 @@ class _Builder(ir.Emitter):
         """Emits a call of an op, and returns symbols for its results."""
         if definition.is_random and given.get("key") is not None:
             raise InputError(f"inside jirx.build, {definition.name} takes no key: it draws from the call's")
-        like = next((x.dtype for x in jax.tree.leaves(given) if isinstance(x, Symbol)), None)
+        pair = {name: given[name] for name in ("x", "y") if name in given}
+        like = next((x.dtype for x in pair.values() if isinstance(x, Symbol)), None)
         arguments = {}
         for name, parameter in definition.parameters.items():
             if (argument := given.get(name)) is None:
                 continue
             if parameter.kind == Tensor or (parameter.kind is None and hasattr(argument, "shape")):
-                arguments[name] = self.tensor(argument, like)
+                arguments[name] = self.tensor(argument, like if name in pair else None)
             elif parameter.kind == Tensors:
-                arguments[name] = tuple(self.tensor(item, like) for item in argument)
+                arguments[name] = tuple(map(self.tensor, argument))
             elif any(isinstance(leaf, Symbol) for leaf in jax.tree.leaves(argument)):
                 nest = tuple(argument) if isinstance(argument, list) else argument
                 arguments[name] = jax.tree.map(lambda x: x.value if isinstance(x, Symbol) else x, nest)
@@ -146,7 +147,7 @@ class _Builder(ir.Emitter):
             return x.value
         array = np.asarray(x)
         if not hasattr(x, "dtype"):
-            fits = like is not None and array.ndim == 0 and jnp.result_type(like, x).kind == like.kind
+            fits = like is not None and array.ndim == 0 and np.result_type(like, x) == like
             array = array.astype(like if fits else np.float32 if array.dtype == np.float64 else array.dtype)
         if array.size == 1:
             return ops.full(array.shape, array.item(), array.dtype).value

@@ -54,9 +54,22 @@ def export_function(function, inputs, folder, dynamic=False):
 
 def export_layer(layer, specs, folder):
     """Saves a layer with `paddle.jit.save`. A spec is a shape, for float32, or an InputSpec."""
-    specs = [s if isinstance(s, paddle.static.InputSpec) else paddle.static.InputSpec(s) for s in specs]
+    specs = [s if isinstance(s, paddle.static.InputSpec) else paddle.static.InputSpec(list(s)) for s in specs]
     paddle.jit.save(layer, str(Path(folder) / "model"), input_spec=specs)
     return Path(folder) / "model"
+
+
+def randomize_statistics(layer, rng):
+    """Gives every batch norm its own statistics, scale and bias, without which folding is not tested."""
+    for norm in layer.sublayers():
+        if hasattr(norm, "_variance"):
+            for tensor, low, high in (
+                (norm._mean, -0.3, 0.3),
+                (norm._variance, 0.6, 1.6),
+                (norm.weight, 0.6, 1.2),
+                (norm.bias, -0.3, 0.3),
+            ):
+                tensor.set_value(rng.uniform(low, high, tensor.shape).astype("float32"))
 
 
 def run_saved(program, weights, inputs):

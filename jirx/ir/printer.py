@@ -28,7 +28,7 @@ class _Printer:
             self.labels[value] = f"%{self.results}"
             self.results += 1
         dialect = "builtin" if op.name in _BUILTIN else "pd_op"
-        head = f'{indent}({self._list(results)}) = "{dialect}.{op.name}"'
+        head = f"{indent}({self._list(results)}) = {_literal(f'{dialect}.{op.name}')}"
         names = [_literal(value.name)[1:-1] for value in results if value.name and op.operands]
         comment = f"  // {', '.join(names)}" if names else ""
         if op.name == "while":
@@ -36,7 +36,9 @@ class _Printer:
         else:
             operands = [nest for name, nest in op.arguments.items() if name not in op.attributes]
             attributes = {**op.attributes, **({"persistable": (True,)} if op.name == "fetch" else {})}
-            settings = ",".join(f"{name}:{_literal(attributes[name])}" for name in sorted(attributes))
+            settings = ",".join(
+                f"{_literal(name)[1:-1]}:{_literal(attributes[name])}" for name in sorted(attributes)
+            )
             signature = f"({_types(op.operands)}) -> {_types(results)}".rstrip()
             opening = " {" if op.regions else ""
             yield f"{head} ({self._list(operands)}) {{{settings}}} : {signature}{opening}{comment}"

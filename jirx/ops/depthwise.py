@@ -19,7 +19,7 @@ _LINEAR = LinearPrimitive("depthwise_conv")
 @functools.partial(jax.jit, static_argnums=(2, 3, 4))
 @functools.partial(jax.custom_jvp, nondiff_argnums=(2, 3, 4))
 def depthwise(x: Tensor, kernel: Tensor, strides: Ints, padding: _Padding, dilations: Ints) -> Tensor:
-    """Convolves each channel of a channels-last `x` with its own window in `kernel`, `[*window, channels]`."""
+    """Convolves each channel of a channels-last `x` with its part of `kernel`, `[*window, channels]`."""
     taps = _taps(x, kernel.shape[:-1], strides, padding, dilations)
     rows = lax.split(
         kernel.reshape(-1, *(1,) * (x.ndim - 2), x.shape[-1]), [1] * (kernel.size // x.shape[-1])

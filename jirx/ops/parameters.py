@@ -3,7 +3,7 @@
 | Annotation | The function receives |
 |---|---|
 | `Tensor`, `Tensors` | An array, or a list of arrays |
-| `int`, `float`, `bool`, `str`, `Ints`, `Floats`, `DType` | A Python value: the argument must be static |
+| `int`, `float`, `Number`, `bool`, `str`, `Ints`, `Floats`, `DType` | A Python value, which must be static |
 | `Scalar` | A Python number where it is known, and otherwise a 0-d array |
 | `Indices` | A tuple of ints where they are known, and otherwise of 0-d arrays |
 | Any other, or none | The argument as it came, with lists as tuples |
@@ -30,6 +30,7 @@ Tensors = Sequence[jax.Array]
 Ints = tuple[int, ...]
 Floats = tuple[float, ...]
 DType = np.dtype[Any]
+Number = int | float
 Scalar = int | float | jax.Array
 Indices = tuple[int | jax.Array, ...]
 Key = jax.Array | None
@@ -90,6 +91,7 @@ _KINDS: dict[Any, tuple[Callable[[Any], Any], bool]] = {
     Indices: (lambda x: tuple(map(_integer, _items(x))), False),
     Ints: (lambda x: tuple(map(_integer, _numbers(x))), True),
     Floats: (lambda x: tuple(map(float, _numbers(x))), True),
+    Number: (lambda x: _only(_numbers(x)), True),
     int: (lambda x: _integer(_only(_numbers(x))), True),
     float: (lambda x: float(_only(_numbers(x))), True),
     bool: (lambda x: bool(_only(_numbers(x))), True),

@@ -22,7 +22,7 @@ from jirx.ops.static import canonical, is_static, to_jax_array
 OPS: dict[str, "OpDef"] = {}
 LEGACY_OPS: dict[str, tuple["OpDef", Legacy]] = {}
 # Ops with regions have no function: the lowering knows them.
-REGION_OPS = frozenset({"while", "if"})
+REGION_OPS = frozenset({"while", "if", "vjp"})
 
 # While `jirx.build` runs a function, calls go to the object held here, which records them.
 recorder: contextvars.ContextVar[Any] = contextvars.ContextVar("recorder", default=None)
@@ -103,7 +103,7 @@ class OpDef:
             return self.function(**arguments)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        # Converting arguments costs more than a small op does, so repeated settings go straight to their code.
+        # Converting arguments costs more than a small op, so repeated settings go straight to their code.
         shortcut = shortcut_key(args, kwargs) if self._has_one_tensor else None
         if compiled := self._shortcuts.get(shortcut):
             return compiled(args[0])

@@ -2,6 +2,8 @@
 
 from jirx.transforms.affine import fold_scales
 from jirx.transforms.cleanup import cut, for_training
+from jirx.transforms.gradients import fuse_gradients
+from jirx.transforms.heads import remove_final_softmax
 from jirx.transforms.layout import channels_last
 from jirx.transforms.lowering import to_jax
 from jirx.transforms.pipeline import optimize
@@ -18,7 +20,9 @@ __all__ = [
     "fold_constants",
     "fold_scales",
     "for_training",
+    "fuse_gradients",
     "optimize",
+    "remove_final_softmax",
     "rewrite",
     "simplify",
     "to_jax",

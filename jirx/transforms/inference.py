@@ -1,7 +1,7 @@
 """Infers the types of an op's results by running its own function on abstract examples.
 
-Each value has one example for each of several trial sizes, which stand in for the sizes left open. A size that
-differs between a result's examples is open too.
+Each value has one example for each of several trial sizes, which stand in for the sizes left open. A size
+that differs between a result's examples is open too.
 """
 
 import math

@@ -15,13 +15,17 @@ from jirx.transforms.simplifying import transposed
 CONVOLUTIONS = ("conv2d", "depthwise_conv2d", "conv3d")
 # Ops that broadcast their tensors and treat all axes alike.
 _ELEMENTWISE = frozenset(
-    ["abs", "add", "add_n", "cast", "celu", "clip", "divide", "elementwise_pow", "elu", "erf", "exp", "gelu", "hardshrink", "hardsigmoid", "hardswish", "hardtanh", "leaky_relu", "log", "logsigmoid", "maximum", "minimum", "mish", "multiply", "pow", "reciprocal", "relu", "relu6", "rsqrt", "scale", "selu", "share_data", "sigmoid", "silu", "softplus", "softshrink", "softsign", "sqrt", "square", "subtract", "swish", "tanh", "tanh_shrink"]
+    """abs add add_n cast celu clip divide elementwise_pow elu erf exp gelu hardshrink hardsigmoid hardswish
+    hardtanh leaky_relu log logsigmoid maximum minimum mish multiply pow reciprocal relu relu6 rsqrt scale
+    selu share_data sigmoid silu softplus softshrink softsign sqrt square subtract swish tanh
+    tanh_shrink""".split()
 )
 # Ops with a data_format, whose first result alone has the layout of `x`. Those in the first set gain from
 # channels-last even when they have to transpose for it.
 _STARTERS = frozenset({"conv2d_transpose", "depthwise_conv2d_transpose", "conv3d_transpose"})
 _FORMATTED = _STARTERS | frozenset(
-    ["batch_norm", "bicubic_interp", "bilinear_interp", "channel_shuffle", "group_norm", "nearest_interp", "pad3d", "pool2d", "pool3d", "trilinear_interp"]
+    """batch_norm bicubic_interp bilinear_interp channel_shuffle group_norm nearest_interp pad3d pool2d
+    pool3d trilinear_interp""".split()
 )
 # Ops that name axes of their first argument, with the arguments that do.
 _AXES = {
@@ -37,7 +41,7 @@ _AXES = {
 
 
 def channels_last(program: ir.Program) -> ir.Program:
-    """Runs convolutions, and the ops between them, with channels last. Inputs and outputs keep their layout."""
+    """Runs convolutions, and the ops between them, channels-last. Inputs and outputs keep their layout."""
     return rewrite(program, _convolution, _elementwise, _formatted, _shuffle, _with_axes)
 
 

@@ -1,0 +1,87 @@
+"""Times a whole training step at batch 8: Paddle's eager training beside optax on the export.
+
+python -m benchmarks.training [ARCHITECTURE ...]
+"""
+
+import resource
+import statistics
+import sys
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from benchmarks.timing import EXPORTS, isolated, median_seconds, model_folder, print_header, print_row
+
+BATCH, RATE, MOMENTUM = 8, 1e-3, 0.9
+
+
+def paddle_step(name: str, x: np.ndarray, labels: np.ndarray) -> Callable[[], float]:
+    import paddle
+
+    from benchmarks import architectures, engines
+
+    paddle.base.core.set_num_threads(engines.THREADS)
+    network = architectures.create(name)
+    network.train()
+    optimizer = paddle.optimizer.Momentum(RATE, MOMENTUM, network.parameters())
+
+    def step() -> float:
+        loss = paddle.nn.functional.cross_entropy(network(paddle.to_tensor(x)), paddle.to_tensor(labels))
+        loss.backward()
+        optimizer.step()
+        optimizer.clear_grad()
+        return float(loss)
+
+    return step
+
+
+def jirx_step(name: str, x: np.ndarray, labels: np.ndarray) -> Callable[[], float]:
+    import jax
+    import optax
+
+    import jirx
+
+    model, optimizer = jirx.load(EXPORTS / name), optax.sgd(RATE, MOMENTUM)
+    carried = model.params, model.state, optimizer.init(model.params)
+
+    def loss_of(params: Any, state: Any, x: Any, labels: Any) -> Any:
+        logits, state = model.apply(params, state, x, key=jax.random.key(0), training=True)
+        return optax.softmax_cross_entropy_with_integer_labels(logits, labels).mean(), state
+
+    @jax.jit
+    def update(params: Any, state: Any, moments: Any, x: Any, labels: Any) -> Any:
+        (loss, state), gradients = jax.value_and_grad(loss_of, has_aux=True)(params, state, x, labels)
+        changes, moments = optimizer.update(gradients, moments)
+        return loss, (optax.apply_updates(params, changes), state, moments)
+
+    def step() -> float:
+        nonlocal carried
+        loss, carried = update(*carried, x, labels)
+        return float(loss)
+
+    return step
+
+
+def measure(make_step: Callable[..., Callable[[], float]], name: str) -> tuple[float, float]:
+    """Returns the milliseconds of a step and the process's peak memory in MB."""
+    rng, shape = np.random.default_rng(0), np.load(EXPORTS / name / "inputs.npz")["x"].shape[1:]
+    step = make_step(name, rng.standard_normal((BATCH, *shape), np.float32), rng.integers(0, 10, BATCH))
+    return 1000 * median_seconds(step), resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024
+
+
+def main() -> None:
+    print_header(["model", "Paddle, ms", "jirx, ms", "speedup", "Paddle, peak MB", "jirx, peak MB"])
+    speedups = []
+    for name in sys.argv[1:] or ("resnet50", "mobilenet_v2", "shufflenet_v2", "encoder"):
+        model_folder(name)
+        (theirs, their_peak), (ours, our_peak) = (
+            isolated(measure, f, name) for f in (paddle_step, jirx_step)
+        )
+        speedups.append(theirs / ours)
+        print_row([name, theirs, ours, speedups[-1], their_peak, our_peak])
+    print_row(["geometric mean", "", "", statistics.geometric_mean(speedups), "", ""])
+
+
+if __name__ == "__main__":
+    main()
