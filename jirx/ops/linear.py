@@ -18,7 +18,9 @@ LinearFunction = Callable[[list[Any], list[Any]], Sequence[Any]]
 
 
 @dataclasses.dataclass(frozen=True)
-class _Map:
+class LinearMap:
+    """The parameter of one bound primitive. Where equal functions compare equal, JAX lowers them once."""
+
     forward: LinearFunction
     transpose: LinearFunction
     fixed_count: int
@@ -30,7 +32,18 @@ class _Map:
         return list(operands[: self.fixed_count]), list(operands[self.fixed_count :])
 
     def __repr__(self) -> str:
-        return getattr(self.forward, "__name__", "linear")
+        return getattr(self.forward, "__name__", None) or repr(self.forward)
+
+
+@dataclasses.dataclass(frozen=True)
+class _Batched:
+    """A function mapped over the first axis of its linear operands."""
+
+    function: LinearFunction
+    fixed_dims: tuple[int | None, ...]
+
+    def __call__(self, fixed: list[Any], linear: list[Any]) -> Sequence[Any]:
+        return jax.vmap(self.function, in_axes=(list(self.fixed_dims), 0))(fixed, linear)
 
 
 class LinearPrimitive:
@@ -39,8 +52,8 @@ class LinearPrimitive:
     def __init__(self, name: str) -> None:
         self.primitive = primitive = Primitive(name)
         primitive.multiple_results = True
-        primitive.def_impl(_run)
-        primitive.def_abstract_eval(lambda *avals, map: jax.make_jaxpr(map)(*avals).out_avals)
+        primitive.def_impl(self._evaluate)
+        primitive.def_abstract_eval(self._result_types)
         mlir.register_lowering(primitive, mlir.lower_fun(_run, multiple_results=True))
         ad.primitive_jvps[primitive] = self._jvp
         ad.primitive_transposes[primitive] = self._transpose
@@ -50,9 +63,15 @@ class LinearPrimitive:
         self, forward: LinearFunction, transpose: LinearFunction, fixed: Sequence[Any], linear: Sequence[Any]
     ) -> list[Any]:
         """Returns `forward(fixed, linear)`, whose VJP in `linear` is `transpose(fixed, cotangents)`."""
-        return self.primitive.bind(*fixed, *linear, map=_Map(forward, transpose, len(fixed)))
+        return self.primitive.bind(*fixed, *linear, map=LinearMap(forward, transpose, len(fixed)))
 
-    def _jvp(self, primals: Sequence[Any], tangents: Sequence[Any], *, map: _Map) -> tuple[Any, Any]:
+    def _evaluate(self, *operands: Any, map: LinearMap) -> list[Any]:
+        return map(*operands)
+
+    def _result_types(self, *types: Any, map: LinearMap) -> list[Any]:
+        return jax.make_jaxpr(map)(*types).out_avals
+
+    def _jvp(self, primals: Sequence[Any], tangents: Sequence[Any], *, map: LinearMap) -> tuple[Any, Any]:
         (fixed, linear), (fixed_dots, linear_dots) = map.split(primals), map.split(tangents)
         results, terms = self.primitive.bind(*primals, map=map), []
         if any(type(dot) is not ad.Zero for dot in linear_dots):
@@ -70,14 +89,14 @@ class LinearPrimitive:
             return results, [ad.Zero(jax.typeof(y).to_tangent_aval()) for y in results]
         return results, [sum(rest, first) for first, *rest in zip(*terms, strict=True)]
 
-    def _transpose(self, cotangents: Sequence[Any], *operands: Any, map: _Map) -> list[Any]:
+    def _transpose(self, cotangents: Sequence[Any], *operands: Any, map: LinearMap) -> list[Any]:
         fixed, linear = map.split(operands)
         pulled = self(map.transpose, map.forward, fixed, [ad.instantiate_zeros(c) for c in cotangents])
         wanted = [c if ad.is_undefined_primal(x) else None for c, x in zip(pulled, linear, strict=True)]
         return [None] * len(fixed) + wanted
 
     def _batch(
-        self, axis: Any, operands: Sequence[Any], dims: Sequence[Any], *, map: _Map
+        self, axis: Any, operands: Sequence[Any], dims: Sequence[Any], *, map: LinearMap
     ) -> tuple[Any, Any]:
         if all(dim is None for dim in dims):
             results = self.primitive.bind(*operands, map=map)
@@ -88,12 +107,12 @@ class LinearPrimitive:
             batching.bdim_at_front(x, dim, axis.size, mesh_axis=axis.explicit_mesh_axis)
             for x, dim in zip(linear, linear_dims, strict=True)
         ]
-        forward, transpose = (jax.vmap(f, in_axes=(fixed_dims, 0)) for f in (map.forward, map.transpose))
+        forward, transpose = (_Batched(f, tuple(fixed_dims)) for f in (map.forward, map.transpose))
         results = self(forward, transpose, fixed, linear)
         return results, [0] * len(results)
 
 
-def _run(*operands: Any, map: _Map) -> list[Any]:
+def _run(*operands: Any, map: LinearMap) -> list[Any]:
     return map(*operands)
 
 
