@@ -2,7 +2,7 @@
 
     python -m benchmarks.sizes FOLDER [--count 50]
 
-The sizes are multiples of 32. jirx runs twice, the second time on the compilation cache that the first filled.
+The sizes are multiples of 32. jirx runs twice, and its first run fills the compilation cache for the second.
 """
 
 import argparse
@@ -31,7 +31,7 @@ def draw_shapes(folder: Path, count: int) -> tuple[str, list[tuple[int, ...]]]:
 
 
 def measure(engine: str, folder: Path, name: str, shapes: list[tuple[int, ...]], cache: str) -> list[float]:
-    """Returns the median and the total seconds of the calls, and the peak MB after half of them and after all."""
+    """Returns the median and total seconds of the calls, and the peak MB halfway and at the end."""
     os.environ.update(JAX_COMPILATION_CACHE_DIR=cache, JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS="0")
     run, times, peaks = ENGINES[engine](folder, Path(cache)), [], []
     for shape in shapes:

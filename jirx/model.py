@@ -6,6 +6,7 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 import jax
+import numpy as np
 
 from jirx import ir
 from jirx.errors import InputError
@@ -30,12 +31,12 @@ class Compiled:
         mode = training, training and freeze_statistics
         if mode not in self._modes:
             program = for_training(self._program, freeze_statistics) if training else self._program
-            self._modes[mode] = Lowered(self.prepare(program))
+            self._modes[mode] = self.lower(program)
         return self._modes[mode]
 
-    def prepare(self, program: ir.Program) -> ir.Program:
-        """Applies the default passes."""
-        return optimize(program)
+    def lower(self, program: ir.Program) -> Lowered:
+        """Applies the default passes, and lowers the result."""
+        return Lowered(optimize(program))
 
     @functools.cached_property
     def split(self) -> tuple[Preparation, Lowered]:
@@ -124,13 +125,11 @@ class Model:
           freeze_statistics: With `training`, batch norm keeps using its stored statistics.
           **kwargs: The inputs by name.
         """
-        if training or not self._owns({**state, **params}):
-            return self._compiled.lowered(training, freeze_statistics)(
-                params, state, *args, key=key, **kwargs
-            )
-        lowered, weights = self._prepared
-        outputs, updates = lowered.run(weights, bind_inputs(self.program, args, kwargs), key)
-        return outputs, {**state, **updates}
+        lowered = self._compiled.lowered(training, freeze_statistics)
+        if training or lowered.program.updates or not self._owns({**state, **params}):
+            return lowered(params, state, *args, key=key, **kwargs)
+        main, weights = self._prepared
+        return main.run(weights, bind_inputs(self.program, args, kwargs), key)[0], dict(state)
 
     def _owns(self, arrays: Arrays) -> bool:
         """Whether these are the model's own arrays, for which the prepared weights stand."""
@@ -143,11 +142,13 @@ class Model:
         for name, x in {**(params or {}), **(state or {})}.items():
             if name not in weights:
                 raise InputError(f"the model has no weight named {name!r}")
-            if x.shape != weights[name].shape:
-                raise InputError(f"{name!r} must have shape {weights[name].shape}, not {x.shape}")
-            x = as_dtype(x, weights[name].dtype, repr(name))
-            # A caller may go on to change a NumPy array of its own.
-            weights[name] = x if isinstance(x, jax.Array) else x.copy()
+            shape = weights[name].shape
+            if not isinstance(x, jax.Array):
+                # This copies, because a caller may go on to change a NumPy array of its own.
+                x = np.full(shape, x) if np.isscalar(x) and weights[name].size == 1 else np.array(x)
+            if x.shape != shape:
+                raise InputError(f"{name!r} must have shape {shape}, not {x.shape}")
+            weights[name] = as_dtype(x, weights[name].dtype, repr(name))
         return dataclasses.replace(self, weights=weights)
 
     def transform(self, *passes: Callable[[ir.Program], ir.Program]) -> "Model":

@@ -14,7 +14,7 @@ from jirx.transforms.simplifying import transposed
 
 CONVOLUTIONS = ("conv2d", "depthwise_conv2d", "conv3d")
 # Ops that broadcast their tensors and treat all axes alike.
-_ELEMENTWISE = frozenset(
+ELEMENTWISE = frozenset(
     """abs add add_n cast celu clip divide elementwise_pow elu erf exp gelu hardshrink hardsigmoid hardswish
     hardtanh leaky_relu log logsigmoid maximum minimum mish multiply pow reciprocal relu relu6 rsqrt scale
     selu share_data sigmoid silu softplus softshrink softsign sqrt square subtract swish tanh
@@ -109,7 +109,7 @@ def _convolution(op: ir.Op, graph: Graph) -> ir.Value | tuple[ir.Result, ...] | 
 def _elementwise(op: ir.Op, graph: Graph) -> tuple[ir.Result, ...] | None:
     tensors = {name: op[name] for name in ("x", "y", "inputs") if name in op.arguments}
     values = list(ir.values_in(tuple(tensors.values())))
-    rank = _moved_rank(graph, tuple(values)) if op.name in _ELEMENTWISE else None
+    rank = _moved_rank(graph, tuple(values)) if op.name in ELEMENTWISE else None
     if not rank or any(value.rank is None or value.rank > rank for value in values):
         return None
     moved = {name: ir.map_values(lambda x: _to_last(graph, x, rank), nest) for name, nest in tensors.items()}

@@ -11,7 +11,7 @@ class ProductsTest(PaddleTestCase):
         ((3,), (3,), True, False),
         ((2, 4, 3), (3,), False, True),
         ((3,), (2, 5, 3), False, True),
-        ((2, 1, 4, 3), (5, 3, 2), False, False),
+        ((2, 1, 4, 3), (1, 5, 3, 2), False, False),
         ((5, 3, 4), (5, 2, 3), True, True),
         ((2, 0), (0, 3), False, False),
     )
