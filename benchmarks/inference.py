@@ -2,8 +2,9 @@
 
     python -m benchmarks.inference [MODEL ...] [--batch 1,8] [--engines ...] [--plot FILE]
 
-A MODEL is the name of an architecture, or a model folder. A folder's inputs are its `inputs.npz`, or random
-numbers of a shape given as `FOLDER:3x640x640`. Every engine's outputs are first compared with plain Paddle's.
+A MODEL is the name of an architecture, or a model folder. A folder's input is the largest sample in its
+`inputs*.npz`, or random numbers of a shape given as `FOLDER:3x640x640`. Every engine's outputs are first
+compared with plain Paddle's.
 """
 
 import argparse
@@ -44,7 +45,9 @@ def feeds_for(folder: Path, shape: str, batch: int) -> dict[str, np.ndarray]:
     if shape:
         sizes = (batch, *map(int, shape.split("x")))
         return {isolated(_input_name, folder): np.random.default_rng(0).standard_normal(sizes, np.float32)}
-    return {name: np.repeat(x[:1], batch, axis=0) for name, x in np.load(folder / "inputs.npz").items()}
+    samples = [{name: x[:1] for name, x in np.load(path).items()} for path in folder.glob("inputs*.npz")]
+    largest = max(samples, key=lambda sample: sum(x.size for x in sample.values()))
+    return {name: np.repeat(x, batch, axis=0) for name, x in largest.items()}
 
 
 def agrees(outputs: list[np.ndarray], expected: list[np.ndarray]) -> bool:

@@ -22,8 +22,8 @@ def page() -> str:
             families[definition.function.__module__].append(name)
     parts = [
         "# Supported ops",
-        f"jirx has {sum(map(len, families.values()))} ops, each callable as `jirx.ops.<name>`. In-place twins "
-        "(`relu_`), gradient ops,\n`while` and `if` are read too and are not counted. "
+        f"jirx has {sum(map(len, families.values()))} ops, each callable as `jirx.ops.<name>`. "
+        "In-place twins (`relu_`), gradient ops,\n`while` and `if` are read too and are not counted. "
         "`python -m tools.make_op_list` writes this page.",
     ]
     for module, names in sorted(families.items()):
