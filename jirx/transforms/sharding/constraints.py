@@ -1,0 +1,126 @@
+"""Passes that write layouts into a program as `constrain_layout` ops."""
+
+import dataclasses
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from jirx import ir
+from jirx.distributed.placement import Splits
+from jirx.ops.layouts import MeshLayout
+from jirx.ops.static import WIDE_DTYPES
+from jirx.transforms.layout import ELEMENTWISE
+from jirx.transforms.rewriting import eliminate_dead_code
+from jirx.transforms.sharding.annotations import recorded_layouts
+from jirx.transforms.sharding.plan import Plan
+
+_RESHAPES = frozenset({"flatten", "reshape", "squeeze", "unsqueeze"})
+_PERMUTATIONS = frozenset({"channel_shuffle", "roll", "shuffle_channel"})
+# The rule of `derive_layout` for each op that has one.
+_RULES = (
+    dict.fromkeys(ELEMENTWISE | _PERMUTATIONS | {"assign"}, "elementwise")
+    | dict.fromkeys(_RESHAPES, "reshape")
+    | {"transpose": "transpose"}
+)
+
+
+def _constraint(x: ir.Value, layout: Any, result: ir.Value | None = None) -> ir.Op:
+    return ir.Op("constrain_layout", {"x": x, "layout": layout}, (result or ir.Value(x.type),))
+
+
+def _with_constraints(op: ir.Op, layouts: Mapping[ir.Value, Any]) -> list[ir.Op]:
+    """Returns `op` with new results, and the constraints that define the old ones, so no reader changes."""
+    loose = {value: ir.Value(value.type) for value in ir.values_in(op.results) if value in layouts}
+    results = ir.map_values(lambda value: loose.get(value, value), op.results)
+    constraints = [_constraint(new, layouts[old], old) for old, new in loose.items()]
+    return [dataclasses.replace(op, results=results), *constraints]
+
+
+def impose_annotations(program: ir.Program, plan: Plan) -> ir.Program:
+    """Constrains the inner values that the file annotates. It runs before passes drop their types."""
+    recorded = recorded_layouts(program, plan.mesh) if plan.annotations else {}
+    layouts = {value: MeshLayout(plan.mesh, splits) for value, splits in recorded.items()}
+
+    def impose(ops: Sequence[ir.Op]) -> tuple[ir.Op, ...]:
+        imposed = []
+        for op in ops:
+            regions = tuple(dataclasses.replace(block, ops=impose(block.ops)) for block in op.regions)
+            op = dataclasses.replace(op, regions=regions)
+            imposed += [op] if op.name in ir.BOUNDARY_OPS else _with_constraints(op, layouts)
+        return tuple(imposed)
+
+    return ir.Program(impose(program.ops)) if layouts else program
+
+
+def impose_plan(program: ir.Program, plan: Plan) -> ir.Program:
+    """Constrains the inputs, the weights, their updates and the outputs. Gradients take the same layouts."""
+    ops: list[ir.Op] = []
+    updates = set(program.updates.values())
+    stored: dict[ir.Value, ir.Value] = {}
+
+    def on_mesh(splits: Splits) -> MeshLayout:
+        return MeshLayout(plan.mesh, splits)
+
+    for op in program.ops:
+        if op.name == "data":
+            ops += _with_constraints(op, {op.result: on_mesh(plan.inputs[op["name"]])})
+        elif op.name == "parameter" and (kept := plan.stored.get(op["name"])) is not None:
+            read, keep = _with_constraints(op, {op.result: on_mesh(kept)})
+            if (used := plan.in_use[op["name"]]) == kept:
+                ops += [read, keep]
+            else:
+                keep = _constraint(read.result, on_mesh(kept))
+                stored[op.result] = keep.result
+                ops += [read, keep, _constraint(keep.result, on_mesh(used), op.result)]
+        elif (splits := _leaving_layout(op, plan)) is not None:
+            ops += [leave := _constraint(op["x"], on_mesh(splits)), op.updated(x=leave.result)]
+        elif not op.regions and not updates.isdisjoint(ir.values_in(op.results)):
+            # An optimizer updates each device's own part of a weight, with no need to gather it.
+            parts = {k: ir.map_values(lambda v: stored.get(v, v), nest) for k, nest in op.arguments.items()}
+            ops.append(op.updated(**parts))
+        else:
+            ops.append(op)
+    return ir.Program(tuple(ops))
+
+
+def _leaving_layout(op: ir.Op, plan: Plan) -> Splits | None:
+    if op.name == "set_parameter":
+        return plan.stored.get(op["name"])
+    if op.name != "fetch":
+        return None
+    if plan.mesh.is_multi_process and op["x"].dtype in WIDE_DTYPES:
+        return ()  # It may become a NumPy array, for which each process needs all of it.
+    return plan.outputs.get(op["name"])
+
+
+def follow_layouts(program: ir.Program) -> ir.Program:
+    """Imposes Paddle's layout on each reshape, roll and shuffle whose operand has a known one.
+
+    Layouts are known at the constraints, and through elementwise ops, transposes and these ops themselves.
+    """
+    ops: list[ir.Op] = []
+    # Each layout is a MeshLayout, or the value that computes one once the sizes are known.
+    layouts: dict[ir.Value, Any] = {}
+    # Values that are computed from nothing sharded, and so take whatever layout they meet.
+    whole: set[ir.Value] = set()
+    for op in program.ops:
+        tensors = list(ir.values_in(tuple(op.arguments.get(name) for name in ("x", "y", "inputs"))))
+        sharded = tuple(value for value in tensors if value not in whole)
+        if op.name == "constrain_layout" and any(op["layout"].splits):
+            layouts[op.result] = op["layout"]
+        elif op.name == "constrain_layout" or (op.name not in ir.BOUNDARY_OPS and whole.issuperset(op.reads)):
+            whole.update(ir.values_in(op.results))
+        elif op.name in _RULES and sharded and all(value in layouts for value in sharded):
+            layout = layouts[op.result] = ir.Value()
+            is_imposed = op.name in _RESHAPES | _PERMUTATIONS
+            made, *constraints = _with_constraints(op, {op.result: layout} if is_imposed else {})
+            arguments = {
+                "result": made.result,
+                "operands": sharded,
+                "layouts": tuple(layouts[value] for value in sharded),
+                "rule": _RULES[op.name],
+                "perm": op.arguments.get("perm", ()),
+            }
+            ops += [made, ir.Op("derive_layout", arguments, (layout,)), *constraints]
+            continue
+        ops.append(op)
+    return eliminate_dead_code(ir.Program(tuple(ops)))
