@@ -1,0 +1,137 @@
+"""Turns a program into StableHLO, with symbolic sizes, through `jax.export`."""
+
+import re
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+
+from jirx import ir
+from jirx.errors import InputError
+from jirx.transforms.lowering import Arrays, Lowered
+
+# What is assumed of symbolic sizes, in turn until the program takes it: their least value, and a factor of
+# those of an image. A pooling window needs room, and a feature pyramid adds up maps of halved sizes.
+_ASSUMPTIONS = ((1, 1), (8, 1), (32, 1), (1, 32))
+_SYMBOL = re.compile(r"\b[A-Za-z]\w*\b(?!\()")
+_ADVICE = (
+    "Ops must suit every value of a symbolic size. Fix that size, or say more about it, as in "
+    "x=('b', 3, '32*h', 640) or constraints=['w >= 16']"
+)
+
+
+def export(
+    lowered: Lowered,
+    weights: Arrays,
+    /,
+    *args: Any,
+    key: jax.Array | None = None,
+    constraints: Sequence[str] = (),
+    platforms: Sequence[str] | None = None,
+    embed_weights: bool = True,
+    **kwargs: Any,
+) -> jax.export.Exported:
+    """Returns the program as a function of its inputs, in order and in Paddle's dtypes, that needs only JAX.
+
+    A shape is a tuple of ints, expressions such as `"b"` or `"32*h"`, and None for the default. It may also
+    be one string, or an array or ShapeDtypeStruct. By default a size is the program's, and an open one is `b`
+    in the first dimension and `d1`, `d2`... in the others, shared between inputs.
+
+    If the program cannot take every size, symbols past the first dimension are required to be at least 8, or
+    else 32. Failing that, the default sizes of an image are multiples of 32. Each call checks its sizes.
+
+    Args:
+      lowered: The program.
+      weights: Its weights.
+      *args: The shapes of inputs by position, or one dict of them.
+      key: For a program that draws random numbers. The function then takes such a key after the inputs.
+      constraints: Facts about the symbols, such as `"w >= 16"`, which each call checks.
+      platforms: Those to lower for, such as `("cpu", "cuda", "tpu")`. The default is the current one.
+      embed_weights: If false, the function is `(params, state, *inputs) -> (outputs, state)`, like `apply`.
+      **kwargs: The shapes of inputs by name.
+    """
+    program = lowered.program
+    given = _by_name(program, args, kwargs)
+    params = {name: x for name, x in weights.items() if name in program.trainable}
+    state = {name: x for name, x in weights.items() if name not in params}
+    count = len(program.inputs)
+
+    def step(params: Arrays, state: Arrays, *arrays: Any) -> Any:
+        return lowered(params, state, *arrays[:count], key=None if key is None else arrays[count])
+
+    def paddle_program(*arrays: Any) -> Any:
+        return step(params, state, *arrays)[0]
+
+    def attempt(shapes: dict[str, str], least: int) -> jax.export.Exported:
+        bounds = [f"{symbol} >= {least}" for symbol in _inner_symbols(shapes) if least > 1]
+        scope = jax.export.SymbolicScope([*constraints, *bounds])
+        types = [_type_of(name, shape, given.get(name), program, scope) for name, shape in shapes.items()]
+        types += [] if key is None else [_abstract(key)]
+        with jax.enable_x64(True):
+            if embed_weights:
+                return jax.export.export(jax.jit(paddle_program), platforms=platforms)(*types)
+            held = jax.tree.map(_abstract, (params, state))
+            return jax.export.export(jax.jit(step), platforms=platforms)(*held, *types)
+
+    free, errors = _shapes(program, given, 1), []
+    for least, factor in _ASSUMPTIONS if _inner_symbols(free) else _ASSUMPTIONS[:1]:
+        try:
+            return attempt(_shapes(program, given, factor), least)
+        except InputError as error:
+            errors.append(error)
+    if any(map(_SYMBOL.search, free.values())):
+        errors[-1].add_note(_ADVICE)
+    raise errors[-1]
+
+
+def _inner_symbols(shapes: dict[str, str]) -> list[str]:
+    """Names the symbols that no first dimension holds."""
+    parts = [shape.partition(",") for shape in shapes.values()]
+    first, rest = ({name for part in parts for name in _SYMBOL.findall(part[i])} for i in (0, 2))
+    return sorted(rest - first)
+
+
+def _abstract(x: Any) -> jax.ShapeDtypeStruct:
+    return jax.ShapeDtypeStruct(x.shape, x.dtype)
+
+
+def _by_name(program: ir.Program, args: Sequence[Any], kwargs: dict[str, Any]) -> dict[str, Any]:
+    if len(args) == 1 and isinstance(args[0], dict):
+        args, kwargs = (), args[0] | kwargs
+    names = list(program.inputs)
+    if len(args) > len(names) or not kwargs.keys() <= set(names[len(args) :]):
+        raise InputError(
+            f"the model takes the inputs {names}, but got {len(args)} by position and {list(kwargs)}"
+        )
+    return dict(zip(names, args, strict=False)) | kwargs
+
+
+def _shapes(program: ir.Program, given: dict[str, Any], image_multiple: int) -> dict[str, str]:
+    """Spells each input's shape as `jax.export.symbolic_shape` reads it."""
+    shapes = {}
+    for name, value in program.inputs.items():
+        if not isinstance(type := value.type, ir.TensorType) or type.ragged:
+            raise InputError(f"input {name!r} is ragged, and StableHLO takes only dense tensors")
+        factor = f"{image_multiple}*" if type.rank == 4 and image_multiple > 1 else ""
+        defaults = [
+            size if size is not None else f"{factor}d{i}" if i else "b" for i, size in enumerate(type.shape)
+        ]
+        sizes = getattr(shape := given.get(name, defaults), "shape", shape)
+        if isinstance(sizes, str):
+            shapes[name] = sizes
+        elif isinstance(sizes, list | tuple) and len(sizes) == type.rank:
+            pairs = zip(sizes, defaults, strict=True)
+            shapes[name] = ", ".join(str(default if size in (None, -1) else size) for size, default in pairs)
+        else:
+            raise InputError(f"input {name!r} is {type.describe()}, so {sizes!r} cannot be its shape")
+    return shapes
+
+
+def _type_of(name: str, shape: str, given: Any, program: ir.Program, scope: Any) -> jax.ShapeDtypeStruct:
+    try:
+        sizes = jax.export.symbolic_shape(shape, scope=scope)
+    except ValueError as error:
+        raise InputError(f"the shape of input {name!r}: {error}") from None
+    # Only a ShapeDtypeStruct asks for a dtype. An example array may just have NumPy's default.
+    dtype = given.dtype if isinstance(given, jax.ShapeDtypeStruct) else program.inputs[name].dtype
+    return jax.ShapeDtypeStruct(sizes, dtype)
