@@ -13,6 +13,14 @@ from jirx import ir
 from jirx.ir.copying import copied
 
 
+def loss_output(ops: Sequence[ir.Op], loss: ir.Value) -> tuple[str, ir.Value]:
+    """Returns the output of a training program: what it minimizes, before any mixed-precision scaling."""
+    producer = next((op for op in ops if loss in op.results), None)
+    if producer and producer.name == "multiply" and (producer["y"].name or "").startswith("loss_scaling_"):
+        return "loss", producer["x"]
+    return "loss", loss
+
+
 def add_vjp(
     emitter: ir.Emitter,
     forward: Sequence[ir.Op],

@@ -9,6 +9,7 @@ from typing import Any
 from jirx import ir
 from jirx.errors import FormatError
 from jirx.formats.buffers import mark_buffers
+from jirx.formats.gradients import loss_output
 from jirx.formats.pir_gradients import Tape, forward_name
 from jirx.formats.pir_values import decode_attribute, decode_type, tag_of
 from jirx.formats.ssa import Variables
@@ -153,7 +154,7 @@ class Reader(Variables):
         self.ops.sort(key=lambda op: self.feed_columns.get(op["name"], 0) if op.name == "data" else 1 << 30)
         outputs = [self.fetches[column] for column in sorted(self.fetches)]
         if not outputs and self._tape and self._tape.loss:
-            outputs = [("loss", self._tape.loss)]
+            outputs = [loss_output(self.ops, self._tape.loss)]
         return mark_buffers(self.finish(outputs))
 
 

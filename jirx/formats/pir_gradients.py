@@ -1,7 +1,8 @@
 """Finds the forward op of each `*_grad` op in a PIR program, which does not record that link.
 
-A gradient kernel sees only its operands and attributes. So any forward op that agrees with all of them, and
-whose output has the cotangent's shape, has the right derivative. JAX checks the shape when it traces.
+The forward op must agree with the gradient op's operands, attributes and types. That can leave several: in
+`sin(sin(x))` both touch the inner result, and `transpose_grad` names no forward value at all. So the tape
+also follows which value each cotangent belongs to, and then relies on gradients coming in reverse order.
 """
 
 import collections
@@ -51,8 +52,8 @@ class Tape:
         # Under (name, None) are all the calls of an op, and under (name, value) those that touch the value.
         self._calls: dict[tuple[str, ir.Value | None], list[_Call]] = collections.defaultdict(list)
         self._differentiated: set[_Call] = set()
-        # Which value each cotangent belongs to, as far as that is known.
-        self._primals: dict[ir.Value, ir.Value] = {}
+        # The values that each cotangent may belong to.
+        self._primals: dict[ir.Value, frozenset[ir.Value]] = {}
 
     def record(self, op: ir.Op, operands: Sequence[Any], defined: Sequence[Any]) -> None:
         """Notes an op. `defined` holds its operands as they were before any in-place op changed them."""
@@ -64,11 +65,19 @@ class Tape:
 
     def _follow_cotangent(self, op: ir.Op) -> None:
         """Paddle sums cotangents with `add_n`, and uses ops such as `scale` as their own gradients."""
-        primal = next((self._primals[value] for value in op.operands if value in self._primals), None)
-        if primal is not None and op.name == "add_n":
-            self._primals[op.result] = primal
-        elif primal in self._producers and (forward := self._producers[primal].op).operands and op.results:
-            self._primals.update(dict.fromkeys(ir.values_in(op.results), forward.operands[0]))
+        given = [self._primals[value] for value in op.operands if value in self._primals]
+        if op.name == "full_like":
+            primals = frozenset(op.operands[:1])
+        elif given and op.name == "add_n":
+            primals = frozenset.intersection(*given)
+        elif given:
+            primals = frozenset(value for call in self._calls_making(given[0]) for value in call.op.operands)
+        else:
+            return
+        self._primals.update(dict.fromkeys(ir.values_in(op.results), primals))
+
+    def _calls_making(self, values: Iterable[ir.Value]) -> list[_Call]:
+        return [self._producers[value] for value in values if value in self._producers]
 
     def differentiate(
         self,
@@ -80,33 +89,38 @@ class Tape:
         results: Sequence[ir.Result],
     ) -> bool:
         """Emits the gradient of the op `name`, and returns whether a forward op fits."""
-        for call in self._candidates(name, defined):
-            if any(call.op.attributes.get(key, value) != value for key, value in attributes.items()):
-                continue
-            cotangents, gradients = self._cotangents(call, operands, defined), _gradients(call, results)
-            if cotangents and gradients is not None:
-                add_vjp(emitter, [call.op], cotangents, gradients)
-                self.loss = self.loss or self._seeded_by(cotangents[0][1])
-                self._differentiated.add(call)
-                self._primals.update({gradient: primal for primal, gradient in gradients})
-                return True
-        return False
-
-    def _candidates(self, name: str, defined: Sequence[Any]) -> Iterable[_Call]:
-        """Yields the calls that a gradient op may belong to, the likeliest first."""
         values = list(ir.values_in(tuple(defined)))
-        hinted = [self._producers.get(self._primals[value]) for value in values if value in self._primals]
-        hinted = [call for call in hinted if call and call.op.name == name]
-        sharing = [calls for value in values if (calls := self._calls.get((name, value)))]
-        if not sharing:
-            yield from hinted
-        calls = min(sharing, key=len) if sharing else self._calls[name, None]
+        fits = {}
+        for call in self._candidates(name, values):
+            if all(call.op.attributes.get(key, value) == value for key, value in attributes.items()):
+                cotangents, gradients = self._cotangents(call, operands, defined), _gradients(call, results)
+                if cotangents and gradients is not None:
+                    fits[call] = cotangents, gradients
+        if not fits:
+            return False
 
-        def likelihood(call: _Call) -> tuple[int, bool, bool, int]:
+        def likelihood(call: _Call) -> tuple[int, ...]:
+            followed = sum(output in self._primals.get(cotangent, ()) for output, cotangent in fits[call][0])
             shared = sum(value in call.touched for value in values)
-            return shared, call in hinted, call not in self._differentiated, call.op.serial
+            return followed, shared, call not in self._differentiated, call.op.serial
 
-        yield from sorted(calls, key=likelihood, reverse=True)
+        call = max(fits, key=likelihood)
+        cotangents, gradients = fits[call]
+        add_vjp(emitter, [call.op], cotangents, gradients)
+        self.loss = self.loss or self._seeded_by(cotangents[0][1])
+        self._differentiated.add(call)
+        self._primals.update({gradient: frozenset([primal]) for primal, gradient in gradients})
+        return True
+
+    def _candidates(self, name: str, values: Sequence[ir.Value]) -> list[_Call]:
+        """Returns the calls of an op to which a gradient op with these operands may belong."""
+        variable = (value for value in values if not self._is_constant(value))
+        if sharing := [calls for value in variable if (calls := self._calls.get((name, value)))]:
+            return min(sharing, key=len)
+        primals = (primal for value in values for primal in self._primals.get(value, ()))
+        return [call for call in self._calls_making(primals) if call.op.name == name] or self._calls[
+            name, None
+        ]
 
     def _cotangents(
         self, call: _Call, operands: Sequence[Any], defined: Sequence[Any]

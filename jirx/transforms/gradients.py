@@ -121,7 +121,7 @@ class _Backward:
             self._cotangents[op.result] = _Cotangent(given[0].primal, terms)
         elif given and self._is_transpose(op, producer := self.producers[given[0].primal]):
             cotangents = zip(ir.values_in(producer.results), ir.values_in(op["x"]), strict=True)
-            self._pull_back([producer], cotangents, [(producer["x"], op.result)])
+            self._pull_back([producer], cotangents, [(producer.operands[0], op.result)])
         else:
             for value in filter(self._cotangents.__contains__, op.reads):
                 primal = self._cotangents[value].primal
@@ -177,7 +177,7 @@ class _Backward:
                 return agree("scale") and self._constant(op, "bias") == 0
             case "flip", "flip":
                 return agree("axis")
-            case "split" | "split_with_num", "concat":
+            case ("split" | "split_with_num", "concat") | ("unbind", "stack"):
                 return agree("axis") and len(op["x"]) == len(list(ir.values_in(forward.results)))
         return False
 

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 from jirx import ir
 from jirx.formats.gradients import add_vjp
-from jirx.formats.legacy.node import Node
+from jirx.formats.legacy.node import Node, translates
 
 if TYPE_CHECKING:
     from jirx.formats.legacy.reader import Reader
@@ -47,6 +47,10 @@ class Tape:
         }
 
     def record(self, node: Node, inputs: Slots, ops: Sequence[ir.Op]) -> None:
+        """Notes the ops that a node became. `inputs` holds its input slots from before it wrote anything."""
+        # Gradients that Paddle holds as selected rows are dense here, which only a lazy update can tell.
+        if node.get("lazy_mode") and any(value.type is None for value in inputs.get("Grad", ())):
+            self._reader.add(f"{node.type} with lazy_mode", {})
         call = _Call(ops, inputs, self.values(node.outputs))
         for name in (name for names in node.outputs.values() for name in names):
             self._calls[node.type, name].append(call)
@@ -82,6 +86,11 @@ class Tape:
         for _, gradient in gradients:
             self._reader.write(gradient.name, gradient)
         return True
+
+
+@translates("merge_selected_rows", "get_tensor_from_selected_rows")
+def _already_dense(node: Node) -> None:
+    node.call("assign")
 
 
 def _gradient_slots(slots: Mapping[str, list[str]]) -> dict[str, list[str]]:

@@ -7,6 +7,7 @@ from jirx import ir
 from jirx.errors import FormatError
 from jirx.formats import proto
 from jirx.formats.buffers import mark_buffers
+from jirx.formats.gradients import loss_output
 from jirx.formats.legacy.gradients import Tape
 from jirx.formats.legacy.node import TRANSLATORS, Node, translates
 from jirx.formats.ssa import Variables
@@ -123,7 +124,7 @@ class Reader(Variables):
         self.ops[:0] = [self.feeds[column] for column in sorted(self.feeds)]
         outputs = [self.fetches[column] for column in sorted(self.fetches)]
         if not outputs and self._tape and self._tape.loss:
-            outputs = [("loss", self._tape.loss)]
+            outputs = [loss_output(self.ops, self._tape.loss)]
         return mark_buffers(self.finish(outputs))
 
 
