@@ -1,29 +1,46 @@
 """Runs ops on arrays or tracers, with shapes and constants kept in NumPy."""
 
 import dataclasses
+import functools
+import itertools
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import jax
 import numpy as np
+from jax.errors import InconclusiveDimensionOperation
 
 from jirx import ir
 from jirx.errors import InputError, JirxError, NotStaticError
+from jirx.ops.control_flow import type_text
 from jirx.ops.parameters import Indices
 from jirx.ops.registry import OPS, OpDef
 from jirx.ops.static import is_static
+from jirx.transforms.padding import apply_padded
+from jirx.transforms.symbols import Sizes
 
 Env = dict[ir.Value, Any]
 # These read only the sizes of their operand, which are static whatever it holds.
-_SIZE_OPS = frozenset({"shape", "shape64", "numel"})
+SIZE_OPS = frozenset({"shape", "shape64", "numel"})
 
 
 @dataclasses.dataclass(frozen=True)
 class Context:
-    """What the ops of one run share: the key, and the values that should be static if they can be."""
+    """What the ops of one run share.
+
+    Attributes:
+      key: What random ops draw from.
+      wanted_static: The values that should be static if they can be.
+      sizes: The sizes that depend on data, where results may be padded.
+      max_steps: For how many trips a loop may reserve room.
+      in_loop: The ops are in the body of a compiled loop.
+    """
 
     key: jax.Array | None
     wanted_static: frozenset[ir.Value]
+    sizes: Sizes | None = None
+    max_steps: int | None = None
+    in_loop: bool = False
 
 
 RegionRunner = Callable[[ir.Op, Env, Context], Sequence[Any]]
@@ -32,17 +49,42 @@ REGION_RUNNERS: dict[str, RegionRunner] = {}
 
 def static_demand(ops: Sequence[ir.Op]) -> frozenset[ir.Value]:
     """Finds the values from which a size, an axis or a condition is computed."""
-    wanted: set[ir.Value] = set()
-    for op in reversed(list(ir.Block(ops=tuple(ops)).walk())):
+    sizes: set[ir.Value] = set()
+    conditions: set[ir.Value] = set()
+    _find_demand(ops, sizes, conditions)
+    return frozenset(sizes | conditions)
+
+
+def _find_demand(ops: Sequence[ir.Op], sizes: set[ir.Value], conditions: set[ir.Value]) -> None:
+    for op in reversed(ops):
         if op.regions:
-            wanted.update(op.operands[:1])
-        elif op.name not in _SIZE_OPS:
-            is_wanted = not wanted.isdisjoint(ir.values_in(op.results))
+            _find_region_demand(op, sizes, conditions)
+        elif op.name not in SIZE_OPS:
+            results = list(ir.values_in(op.results))
+            # A condition often depends on the whole model, of which only the counters are worth folding.
+            if not conditions.isdisjoint(results):
+                conditions.update(value for value in op.operands if (value.rank or 0) <= 1)
+            is_wanted = not sizes.isdisjoint(results)
             for name, nest in op.arguments.items():
                 parameter = OPS[op.name].parameters[name]
                 if is_wanted or parameter.static or parameter.kind == Indices:
-                    wanted.update(ir.values_in(nest))
-    return frozenset(wanted)
+                    sizes.update(ir.values_in(nest))
+
+
+def _find_region_demand(op: ir.Op, sizes: set[ir.Value], conditions: set[ir.Value]) -> None:
+    if op.name == "if":
+        conditions.add(op["cond"])
+        for block, wanted in itertools.product(op.regions, (sizes, conditions)):
+            wanted.update([x for result, x in zip(op.results, block.yields, strict=True) if result in wanted])
+    elif op.name == "while":
+        (body,) = op.regions
+        integers = [
+            i for i, arg in enumerate(body.args) if arg.dtype and arg.dtype.kind == "i" and arg.rank in (0, 1)
+        ]
+        conditions.update([op["cond"], body.yields[0]])
+        conditions.update(value for i in integers for value in (op["inputs"][i], body.yields[i + 1]))
+    for block in op.regions:
+        _find_demand(block.ops, sizes, conditions)
 
 
 def run_block(block: ir.Block, args: Iterable[Any], outer: Env, context: Context) -> list[Any]:
@@ -67,8 +109,10 @@ def run_op(op: ir.Op, env: Env, context: Context, call: Callable[..., Any] | Non
                 arguments["key"] = jax.random.fold_in(context.key, op.serial)
             elif _should_fold(op, definition, env, context):
                 call = _fold
+            if call is None and context.sizes:
+                call = functools.partial(apply_padded, context.sizes)
             returned = (call or OpDef.apply)(definition, arguments, op.location)
-        except (JirxError, TypeError, ValueError, IndexError) as error:
+        except (JirxError, TypeError, ValueError, IndexError, InconclusiveDimensionOperation) as error:
             kind = NotStaticError if isinstance(error, NotStaticError) else InputError
             raise kind(f"{describe(op, env)}: {error}") from error
         results = returned if isinstance(returned, tuple) and type(returned) is tuple else (returned,)
@@ -86,6 +130,7 @@ def _should_fold(op: ir.Op, definition: OpDef, env: Env, context: Context) -> bo
         not definition.folds
         and not definition.is_random
         and not context.wanted_static.isdisjoint(ir.values_in(op.results))
+        and not isinstance(op.result.type, ir.ArrayType)
         and all(is_static(env[value]) and env[value].dtype != object for value in op.operands)
     )
 
@@ -96,8 +141,18 @@ def _fold(definition: OpDef, arguments: dict[str, Any], location: str) -> Any:
         return jax.tree.map(np.asarray, definition(**arguments))
 
 
+def label(op: ir.Op) -> str:
+    """Names a loop or a branch by its first result and its layer."""
+    name = next((value.name for value in ir.values_in(op.results) if value.name), None)
+    return (
+        f"the {op.name} op"
+        + (f" that gives {name!r}" if name else "")
+        + (f" in {op.location}" if op.location else "")
+    )
+
+
 def describe(op: ir.Op, env: Env) -> str:
     """Names an op, its layer and the types of its operands."""
     operands = [env.get(value) for value in op.operands]
-    types = [f"{x.dtype}{list(x.shape)}" if hasattr(x, "shape") else type(x).__name__ for x in operands]  # type: ignore[union-attr]
+    types = [type_text(x) if hasattr(x, "shape") else type(x).__name__ for x in operands]
     return f"{op.name}({', '.join(types)})" + (f" in {op.location}" if op.location else "")

@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 import jax
+import numpy as np
 
 from jirx import ir
 from jirx.errors import InputError, UnsupportedOpError
@@ -12,8 +13,10 @@ from jirx.ops import faults
 from jirx.ops.registry import unsupported
 from jirx.ops.static import WIDE_DTYPES, as_results, is_direct_call, narrowed
 from jirx.transforms.boundary import bind_inputs, pack_outputs
+from jirx.transforms.control_flow import has_slice_sizes, without_slice_sizes
 from jirx.transforms.interpreter import static_demand
-from jirx.transforms.staging import StagedBlock, Static
+from jirx.transforms.staging import StagedBlock
+from jirx.transforms.values import Static
 
 Arrays = Mapping[str, Any]
 # How many sets of input shapes stay compiled. The least recently used goes first.
@@ -49,14 +52,18 @@ class Lowered:
 
     def weights_in(self, arrays: Arrays) -> list[Any]:
         """Returns the arrays of the program's parameters, in order, after checking their shapes."""
+        weights = []
         for name, value in self.program.parameters.items():
             if name not in arrays:
                 raise InputError(f"neither params nor state has {name!r}")
-            if isinstance(value.type, ir.TensorType) and not value.type.admits(arrays[name].shape):
-                raise InputError(
-                    f"{name!r} must be {value.type.describe()}, not of shape {arrays[name].shape}"
-                )
-        return [arrays[name] for name in self.program.parameters]
+            x = arrays[name]
+            if isinstance(value.type, ir.TensorType):
+                if isinstance(x, int | float):  # Such as a new learning rate.
+                    x = np.full((1,) * value.type.rank, x, value.dtype)
+                if not value.type.admits(x.shape):
+                    raise InputError(f"{name!r} must be {value.type.describe()}, not of shape {x.shape}")
+            weights.append(x)
+        return weights
 
     def run(self, weights: list[Any], inputs: list[Any], key: jax.Array | None) -> tuple[Any, dict[str, Any]]:
         """Returns the outputs and the written persistables, given arrays that have been checked."""
@@ -79,12 +86,23 @@ class Lowered:
         shapes = tuple([x.shape for x in inputs])
         try:
             results, code = self._staged(shapes)([*weights, *inputs], key)
+            return faults.settle(code, [x.array if isinstance(x, Static) else x for x in results])
         except InputError as error:
+            if self._with_open_slices:
+                return self._with_open_slices._run(weights, inputs, key)
             given = ", ".join(
                 f"{name!r} of shape {s}" for name, s in zip(self.program.inputs, shapes, strict=True)
             )
             raise InputError(f"{error} (with input {given})" if given else str(error)) from error.__cause__
-        return faults.settle(code, [x.array if isinstance(x, Static) else x for x in results])
+
+    @functools.cached_property
+    def _with_open_slices(self) -> "Lowered | None":
+        """The slower form to try after a fault, which may only be that a fixed-size slice was cut short."""
+        return (
+            Lowered(without_slice_sizes(self.program))
+            if any(map(has_slice_sizes, self.program.walk()))
+            else None
+        )
 
 
 def to_jax(program: ir.Program) -> Lowered:

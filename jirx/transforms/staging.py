@@ -1,124 +1,238 @@
 """Runs a block as a few compiled stages, with the host between them where a size depends on data.
 
-A stage traces ops until one raises NotStaticError. The host then reads what that op needs, and the next stage
-goes on from there. Most programs are one stage. Under a caller's `jit` the host can read nothing, and the
-error reaches the caller.
+A stage traces ops until one raises NotStaticError. The host then gets past that op, and the next stage goes
+on from there. Most programs are one stage. Under a caller's `jit` the host can read nothing, and the error
+reaches the caller.
 """
 
 import dataclasses
 import functools
+import itertools
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
-import numpy as np
+import jax.numpy as jnp
 
 from jirx import ir
-from jirx.errors import NotStaticError
+from jirx.errors import InputError, JirxError, NotStaticError
 from jirx.ops import faults
-from jirx.ops.registry import OPS, OpDef
-from jirx.ops.static import concrete, is_static, known, to_jax_array
-from jirx.transforms.interpreter import Context, Env, describe, run_op
+from jirx.ops.control_flow import as_condition
+from jirx.ops.parameters import Indices, Scalar
+from jirx.ops.registry import OPS
+from jirx.ops.static import is_static, known
+from jirx.ops.tensor_arrays import ItemList, Stack
+from jirx.transforms import branches  # noqa: F401  (registers its runner)
+from jirx.transforms.exact_shapes import ExactShapes
+from jirx.transforms.interpreter import Context, Env, label, run_op
+from jirx.transforms.loops import trip_key
+from jirx.transforms.symbols import Sizes
+from jirx.transforms.values import Static, unfrozen, unwrapped
 
-_WAYS_OUT = "Call the model outside jit and vmap, or cut it before this op with outputs=."
-
-
-@jax.tree_util.register_static
-class Static:
-    """A NumPy value that stays static from one stage to the next, which is compiled for its contents."""
-
-    def __init__(self, array: Any) -> None:
-        self.array = array = np.asarray(array)
-        self._key = array.dtype, array.shape, tuple(array.flat) if array.dtype == object else array.tobytes()
-
-    def __eq__(self, other: object) -> bool:
-        return isinstance(other, Static) and self._key == other._key
-
-    def __hash__(self) -> int:
-        return hash(self._key)
+_WAYS_OUT = (
+    "Call the model outside jit and vmap, cut it before this op with outputs=, "
+    "or give it fixed shapes with model.transform(jirx.transforms.padded)."
+)
+_WAYS_OUT_OF_PADDING = (
+    "A loop that grows a tensor needs max_steps. Otherwise this op has no padded form: "
+    "cut the model before it with outputs=, or call it without padding outside jit and vmap."
+)
+# A stage after the first takes the values that this many ops read, and not those of all the rest, which would
+# make tracing quadratic. The number doubles while nothing stops a stage.
+_WINDOW = 256
 
 
 @jax.tree_util.register_static
 @dataclasses.dataclass(frozen=True)
 class _Stop:
-    """Where a stage ended, and the values that it hands on."""
+    """Where a stage ended, the values that it hands on, and the error that ended it."""
 
     position: int
     made: tuple[ir.Value, ...]
+    error_type: type[JirxError] | None = None
+    message: str = ""
+
+    def error(self) -> JirxError:
+        """What to raise if the host cannot help."""
+        if self.error_type is InputError:
+            return InputError(self.message)
+        return NotStaticError(f"{self.message}. {_WAYS_OUT}")
 
 
 class StagedBlock:
-    """A block with the compiled stages that its calls have needed so far."""
+    """A block with the compiled stages that its calls have needed so far.
 
-    def __init__(self, block: ir.Block, wanted_static: frozenset[ir.Value]) -> None:
+    Args:
+      block: The ops of a program, or a region that the host runs.
+      wanted_static: The values that should stay static from stage to stage.
+      in_host_loop: The block runs once for each trip of a loop. Its tensor arrays stay on the host, or every
+        length would be compiled.
+    """
+
+    def __init__(
+        self, block: ir.Block, wanted_static: frozenset[ir.Value], in_host_loop: bool = False
+    ) -> None:
         self.block = block
         self._wanted_static = wanted_static
+        self._in_host_loop = in_host_loop
+        self._given = block.args + block.captures
+        self._yields = frozenset(block.yields)
         self._last_read = {value: position for position, op in enumerate(block.ops) for value in op.reads}
-        self._last_read.update(dict.fromkeys(block.yields, len(block.ops)))
-        self._stages: dict[int, tuple[tuple[ir.Value, ...], Callable[..., Any]]] = {}
+        self._padding = next((op for op in block.ops if op.name == "padded_output"), None)
+        self._stage = functools.cache(self._new_stage)
+        self._exact_shapes = functools.cache(lambda op: ExactShapes(op, wanted_static))
+        self._region = functools.cache(lambda block, in_loop: StagedBlock(block, wanted_static, in_loop))
 
     def __call__(self, args: Sequence[Any], key: jax.Array | None) -> tuple[list[Any], jax.Array | None]:
         """Takes the block's arguments and then its captures, and returns its yields and the fault code."""
-        block, position, fault = self.block, 0, None
-        env = dict(zip(block.args + block.captures, args, strict=True))
-        while True:
-            needs, stage = self._stages.get(position) or self._new_stage(position)
+        env = dict(zip(self._given, args, strict=True))
+        count, position, fault = len(self.block.ops), 0, None
+        window = count
+        while position < count:
+            needs, stage = self._stage(position, window)
             stop, made, code = stage([env[value] for value in needs], key)
             env.update(zip(stop.made, made, strict=True))
-            if code is not None:
-                fault = code if fault is None else jax.numpy.where(fault == 0, code, fault)
-            if stop.position == len(block.ops):
-                return [env[value] for value in block.yields], fault
-            if fault is not None and (value := known(fault)) is not None:
-                faults.raise_fault(value)
-            position = self._on_host(stop.position, env, key)
+            position, fault = stop.position, _first_fault(fault, code)
+            if position == count:
+                break
+            _raise_if_known(fault)
+            window = _WINDOW if stop.error_type else 2 * window
+            if stop.error_type:
+                with faults.collecting() as collector:
+                    position += self._on_host(self.block.ops[position], env, key, stop)
+                fault = _first_fault(fault, collector.code)
+        return [env[value] for value in self.block.yields], fault
 
-    def _new_stage(self, start: int) -> tuple[tuple[ir.Value, ...], Callable[..., Any]]:
-        needs = ir.Block(ops=self.block.ops[start:]).captures
-        self._stages[start] = needs, jax.jit(functools.partial(self._trace, start, needs))
-        return self._stages[start]
+    def _new_stage(self, start: int, window: int) -> tuple[tuple[ir.Value, ...], Callable[..., Any]]:
+        ops = tuple(itertools.takewhile(self._may_compile, self.block.ops[start : start + window]))
+        if not ops:
+            stop = _Stop(start, (), NotStaticError, f"{label(self.block.ops[start])} depends on data")
+            return (), lambda given, key: (stop, (), None)
+        needs = ir.Block(ops=ops).captures
+        return needs, jax.jit(functools.partial(self._trace, start, ops, needs))
 
-    def _trace(self, start: int, needs: Sequence[ir.Value], given: Sequence[Any], key: Any) -> Any:
-        env: Env = {value: _unwrapped(x) for value, x in zip(needs, given, strict=True)}
-        position, context = start, Context(key, self._wanted_static)
+    def _may_compile(self, op: ir.Op) -> bool:
+        values = (*op.reads, *ir.values_in(op.results)) if self._in_host_loop else ()
+        return not any(isinstance(value.type, ir.ArrayType) for value in values)
+
+    def _trace(
+        self, start: int, ops: Sequence[ir.Op], needs: Sequence[ir.Value], given: Any, key: Any
+    ) -> Any:
+        env: Env = {value: unwrapped(x) for value, x in zip(needs, given, strict=True)}
+        context, done, reason = Context(key, self._wanted_static), 0, ()
+        if self._padding:
+            context = Context(
+                key, self._wanted_static, Sizes(given), self._padding.arguments.get("max_steps")
+            )
         with faults.collecting() as collector:
-            for op in self.block.ops[start:]:
+            for op in ops:
                 try:
                     run_op(op, env, context)
-                except NotStaticError:
+                except NotStaticError as error:
+                    if self._padding:
+                        raise NotStaticError(f"{error}. {_WAYS_OUT_OF_PADDING}") from error
+                    reason = NotStaticError, str(error)
                     break
-                position += 1
-        results = (value for op in self.block.ops[start:position] for value in ir.values_in(op.results))
-        made = tuple(value for value in results if self._last_read.get(value, -1) >= position)
-        return _Stop(position, made), [self._handed_on(value, env[value]) for value in made], collector.code
+                except InputError as error:
+                    # A branch or a trip may not suit these shapes, and yet never run.
+                    if op.name not in ("while", "if") or self._padding:
+                        raise
+                    reason = InputError, str(error)
+                    break
+                done += 1
+        end = start + done
+        results = (value for op in ops[:done] for value in ir.values_in(op.results))
+        made = tuple(v for v in results if v in self._yields or self._last_read.get(v, -1) >= end)
+        return _Stop(end, made, *reason), [self._handed_on(v, env[v], end) for v in made], collector.code
 
-    def _handed_on(self, value: ir.Value, x: Any) -> Any:
-        if not is_static(x):
-            return x
-        is_yielded = self._last_read[value] == len(self.block.ops)
-        return Static(x) if value in self._wanted_static and not is_yielded else to_jax_array(x)
+    def _handed_on(self, value: ir.Value, x: Any, position: int) -> Any:
+        is_read = self._in_host_loop or self._last_read.get(value, -1) >= position
+        return Static(x) if is_static(x) and is_read and value in self._wanted_static else unfrozen(x)
 
-    def _on_host(self, position: int, env: Env, key: jax.Array | None) -> int:
-        """Gets past an op that could not be traced, and returns where the next stage starts."""
-        op = self.block.ops[position]
-        parameters = OPS[op.name].parameters
-        sizes = ir.values_in(tuple(nest for name, nest in op.arguments.items() if parameters[name].static))
-        unknown = [value for value in sizes if not isinstance(env[value], Static)]
-        local = {value: _unwrapped(env[value]) for value in op.reads}
-        try:
-            if unknown:
-                env.update({v: Static(concrete(env[v], f"{describe(op, local)}: a size")) for v in unknown})
-                return position
-            run_op(op, local, Context(key, frozenset()), _call_eagerly)
-        except NotStaticError as error:
-            raise NotStaticError(f"{error}. {_WAYS_OUT}") from None
-        env.update({value: local[value] for value in ir.values_in(op.results)})
-        return position + 1
+    def _on_host(self, op: ir.Op, env: Env, key: jax.Array | None, stop: _Stop) -> bool:
+        """Runs an op that could not be traced and returns True, or makes static what it needs."""
+        if op.name == "while":
+            results = self._run_loop(op, env, key, stop)
+        elif op.name == "if":
+            branch = op.regions[0 if _holds(op, env[op["cond"]], stop) else 1]
+            results = self._run_region(branch, self._in_host_loop, [], env, key)
+        elif _freeze(op, env, stop, lambda parameter, x: parameter.static):
+            return False
+        elif not self._may_compile(op) or (results := self._exact_shapes(op)(env, key)) is None:
+            if _freeze(op, env, stop, _is_position):
+                return False
+            results = _run_eagerly(op, env, key, stop)
+        for value, x in zip(ir.values_in(op.results), results, strict=True):
+            env[value] = self._handed_on(value, unwrapped(x), 0)
+        return True
+
+    def _run_loop(self, op: ir.Op, env: Env, key: jax.Array | None, stop: _Stop) -> list[Any]:
+        go, values = _holds(op, env[op["cond"]], stop), [env[value] for value in op["inputs"]]
+        if go and self._may_compile(op):
+            results = self._exact_shapes(op)({**env, op["cond"]: Static(True)}, key)
+            if results is not None:
+                return results
+        # Where the host can read them, counters become arrays, so that the trips share their compiled code.
+        thaw = unfrozen if known(jnp.logical_not(True)) is not None else lambda x: x
+        trip = 0
+        while go:
+            cond, *values = self._run_region(
+                op.regions[0], True, map(thaw, values), env, trip_key(key, op, trip)
+            )
+            go, trip = _holds(op, cond, stop), trip + 1
+        return values
+
+    def _run_region(self, block: ir.Block, in_loop: bool, args: Any, env: Env, key: Any) -> list[Any]:
+        results, code = self._region(block, in_loop)([*args, *(env[value] for value in block.captures)], key)
+        _raise_if_known(code)
+        if collector := faults.collector():
+            collector.add(code)
+        return results
 
 
-def _unwrapped(x: Any) -> Any:
-    return x.array if isinstance(x, Static) else x
+def _first_fault(fault: Any, code: Any) -> Any:
+    return fault if code is None else code if fault is None else jnp.where(fault == 0, code, fault)
 
 
-def _call_eagerly(definition: OpDef, arguments: dict[str, Any], location: str) -> Any:
-    return definition(**arguments)
+def _raise_if_known(code: Any) -> None:
+    if code is not None and (value := known(code)) is not None:
+        faults.raise_fault(value)
+
+
+def _read(x: Any, stop: _Stop) -> Any:
+    if (value := known(unwrapped(x))) is None:
+        raise stop.error()
+    return value
+
+
+def _holds(op: ir.Op, cond: Any, stop: _Stop) -> bool:
+    return bool(as_condition(_read(cond, stop), label(op)))
+
+
+def _is_position(parameter: Any, x: Any) -> bool:
+    return parameter.kind in (Indices, Scalar) and x.dtype.kind in "iu"
+
+
+def _freeze(op: ir.Op, env: Env, stop: _Stop, is_wanted: Callable[[Any, Any], bool]) -> bool:
+    """Reads the wanted operands of an op to the host. Returns whether any was not static yet."""
+    parameters = OPS[op.name].parameters if op.name in OPS else {}
+    unknown = [
+        value
+        for name in op.arguments.keys() & parameters.keys()
+        for value in ir.values_in(op[name])
+        if isinstance(env[value], jax.Array) and is_wanted(parameters[name], env[value])
+    ]
+    env.update({value: Static(_read(env[value], stop)) for value in unknown})
+    return bool(unknown)
+
+
+def _run_eagerly(op: ir.Op, env: Env, key: jax.Array | None, stop: _Stop) -> list[Any]:
+    local = {value: unwrapped(env[value]) for value in op.reads}
+    for value, x in local.items():
+        if isinstance(x, Stack) and x.count is not None:
+            local[value] = ItemList(tuple(x.buffer)[: int(_read(x.count, stop))])
+    try:
+        run_op(op, local, Context(key, frozenset()))
+    except NotStaticError as error:
+        raise NotStaticError(f"{error}. {_WAYS_OUT}") from None
+    return [local[value] for value in ir.values_in(op.results)]
