@@ -79,11 +79,16 @@ def identify(path: Path) -> str | None:
     return next((kind for kind, start in _SIGNATURES.items() if re.match(start, head, re.DOTALL)), None)
 
 
-def inside(folder: Path, name: str) -> Path:
-    """Returns the path of a name that came from a file, unless it leads out of the folder."""
+def stays_inside(name: str) -> bool:
+    """Whether a name, taken as a path, stays in the folder that it starts from."""
     # Windows paths have both kinds of slash, and drives.
     parsed = PureWindowsPath(name)
-    if parsed.anchor or ".." in parsed.parts or "\0" in name:
+    return not parsed.anchor and ".." not in parsed.parts and "\0" not in name
+
+
+def inside(folder: Path, name: str) -> Path:
+    """Returns the path of a name that came from a file, unless it leads out of the folder."""
+    if not stays_inside(name):
         raise FormatError(f"the name {name!r} leads out of its folder")
     return folder / name
 

@@ -1,0 +1,34 @@
+"""The `jirx` command."""
+
+import argparse
+import os
+import sys
+
+from absl import app
+
+from jirx.cli.arguments import parse
+from jirx.cli.terminal import FAILED, MISTAKE, show, show_error
+from jirx.errors import JirxError, UnsupportedOpError
+
+_INTERRUPTED = 130
+
+
+def main() -> None:
+    app.run(run, flags_parser=lambda argv: parse(argv[1:]))
+
+
+def run(options: argparse.Namespace) -> int:
+    """Runs a parsed command and returns its exit code. A user's mistake gets a message and no traceback."""
+    try:
+        report = options.command(options)
+        show(report, options.json)
+        return report.code
+    except BrokenPipeError:
+        # A reader such as `head` has had enough. Python would flush once more on its way out.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 0
+    except (JirxError, OSError, MemoryError) as error:
+        show_error(error, options.json)
+        return FAILED if isinstance(error, UnsupportedOpError) else MISTAKE
+    except KeyboardInterrupt:
+        return _INTERRUPTED

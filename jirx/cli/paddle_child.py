@@ -1,0 +1,29 @@
+"""Runs a saved model in Paddle Inference, op for op: `python paddle_child.py PROGRAM WEIGHTS IN OUT`.
+
+This is a script for a process of its own, perhaps of another Python. jirx never imports it.
+"""
+
+import importlib
+import sys
+
+import numpy as np
+
+
+def main(program: str, weights: str, inputs: str, outputs: str) -> None:
+    inference = importlib.import_module("paddle.inference")
+    config = inference.Config(program, weights)
+    config.disable_glog_info()
+    config.disable_mkldnn()
+    config.switch_ir_optim(False)
+    predictor = inference.create_predictor(config)
+    with np.load(inputs) as arrays:
+        for index, name in enumerate(arrays["names"].tolist()):
+            predictor.get_input_handle(name).copy_from_cpu(arrays[f"arr_{index}"])
+    predictor.run()
+    np.savez(
+        outputs, *(predictor.get_output_handle(name).copy_to_cpu() for name in predictor.get_output_names())
+    )
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])

@@ -1,0 +1,271 @@
+"""Writes a program as PIR JSON that Paddle 3.3 loads."""
+
+import collections
+import contextlib
+import itertools
+import json
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from jirx import ir
+from jirx.errors import FormatError
+from jirx.formats.pir import NEWEST_VERSION, Node
+from jirx.formats.pir_encoding import dims_of, encode_attribute, encode_type
+from jirx.formats.pir_forms import in_pir_form
+from jirx.formats.pir_schemas import Schema, schemas
+from jirx.ops.parameters import Tensor
+from jirx.ops.registry import OPS, argument
+
+_ABSENT = 0
+_CONSTANT_DTYPES = {"i32": "int32", "i64": "int64", "f32": "float32", "f64": "float64", "bool": "bool"}
+# What is declared for a result that jirx does not make. Paddle infers the real type as it runs.
+_SCRATCH = ir.TensorType([None], "float32")
+
+
+def write_pir(program: ir.Program) -> bytes:
+    """Returns the file of a program whose values all have types.
+
+    Raises:
+      FormatError: Some ops have no form in PIR. All of them are listed.
+    """
+    writer = _Writer(program)
+    body = writer.write_program()
+    if writer.problems:
+        listed = ", ".join(f"{problem} (x{count})" for problem, count in sorted(writer.problems.items()))
+        raise FormatError(f"this program cannot be saved, because PIR has no form for: {listed}")
+    header = {"magic": "pir", "trainable": True, "version": NEWEST_VERSION}
+    return json.dumps({"base_code": header, "program": {"regions": [body]}}, separators=(",", ":")).encode()
+
+
+class _Writer:
+    def __init__(self, program: ir.Program) -> None:
+        self.problems: collections.Counter[str] = collections.Counter()
+        self._program = program
+        self._nodes: list[Node] = []
+        self._location = ""
+        self._ids: dict[ir.Value, int] = {}
+        self._types: dict[int, Any] = {}
+        self._regions = itertools.count()
+        # The arrays of the current block that the current op is the last to read, and so may change in place.
+        self._expiring: set[ir.Value] = set()
+
+    def write_program(self) -> Node:
+        program = self._program
+        with self._region(()) as region:
+            ops = tuple(op for op in program.ops if op.name not in ("fetch", "set_parameter"))
+            self._write_ops(ir.Block((), ops, (*program.outputs.values(), *program.updates.values())))
+            self._location = ""
+            for column, (name, value) in enumerate(program.outputs.items()):
+                with self._noting(f"the output {name!r}"):
+                    attributes = {"name": ("str", name), "col": ("i32", column)}
+                    self._node("1.fetch", [self._id(value)], attributes, [value.type])
+                    self._nodes[-1]["OA"] = [{"N": "persistable", "AT": encode_attribute("bool[]", [True])}]
+            # Updates come last, since any op may still read the old value.
+            for name, value in program.updates.items():
+                if stored := program.parameters.get(name):
+                    self._node("1.assign_out_", [self._id(value), self._id(stored)], {}, [stored.type])
+                else:
+                    self._node("0.set_parameter", [self._id(value)], {"parameter_name": ("str", name)}, [])
+        return region
+
+    @contextlib.contextmanager
+    def _noting(self, what: str) -> Iterator[None]:
+        try:
+            yield
+        except ValueError as error:
+            self.problems[f"{what} with {error}"] += 1
+
+    @contextlib.contextmanager
+    def _region(self, args: Sequence[ir.Value]) -> Iterator[Node]:
+        outer, self._nodes, index = self._nodes, [], next(self._regions)
+        self._ids.update({value: self._new_id(value.type, sign=-1) for value in args})
+        try:
+            declared = [{"#": self._id(value), "TT": encode_type(value.type)} for value in args]
+            yield {
+                "#": f"region_{index}",
+                "blocks": [{"#": f"block_{index}", "args": declared, "ops": self._nodes}],
+            }
+        finally:
+            self._nodes = outer
+
+    def _write_ops(self, block: ir.Block) -> None:
+        last_reader = {value: op for op in block.ops for value in op.reads}
+        lasting = {*block.yields, *block.captures}
+        for op in block.ops:
+            self._location = op.location
+            self._expiring = {value for value in op.operands if last_reader[value] is op} - lasting
+            with self._noting(op.name):
+                self._write_op(in_pir_form(op))
+
+    def _write_op(self, op: ir.Op) -> None:
+        if op.name == "data":
+            self._write_input(op["name"], op.result)
+        elif op.name == "parameter":
+            self._ids[op.result] = id = self._new_id(op.result.type)
+            flags = [1, int(not op["trainable"]), int(op["trainable"])]
+            result = {"%": id, "TT": encode_type(op.result.type)}
+            self._nodes.append(
+                {"#": "p", "A": [0, 1, 1, op["name"]], "DA": [], "QA": [], "OA": flags, "O": result}
+            )
+        elif op.name in ("while", "if"):
+            self._write_control_flow(op)
+        elif op.name in OPS and (schema := _schema_of(op)):
+            self._write_call(op, schema)
+        else:
+            self.problems[op.name] += 1
+
+    def _write_input(self, name: str, value: ir.Value) -> None:
+        if not isinstance(value.type, ir.TensorType) or value.type.ragged:
+            raise ValueError("an input that is not one dense tensor")
+        self._ids[value] = self._call(
+            "data", [], value.type, name=name, shape=dims_of(value.type), dtype=value.dtype
+        )
+
+    def _write_control_flow(self, op: ir.Op) -> None:
+        # Paddle runs a loop in the memory of its inputs, so they are copies.
+        operands = [self._id(op["cond"]), *map(self._copy, op.arguments.get("inputs", ()))]
+        regions = []
+        for block in op.regions:
+            with self._region(block.args) as region:
+                self._write_ops(block)
+                # A yield shares memory too, which is safe only for a value that the block made for it.
+                fresh = {value for inner in block.ops for value in ir.values_in(inner.results)}
+                counts = collections.Counter(block.yields)
+                yields = [
+                    self._id(v) if v in fresh and counts[v] == 1 else self._copy(v) for v in block.yields
+                ]
+                self._node("2.yield", yields, {}, [])
+            regions.append(region)
+        results = list(ir.values_in(op.results))
+        ids = self._node(f"1.{op.name}", operands, {}, [value.type for value in results])
+        self._nodes[-1]["regions"] = regions
+        self._ids.update(zip(results, ids, strict=True))
+
+    def _write_call(self, op: ir.Op, schema: Schema) -> None:
+        definition = OPS[op.name]
+        # A parameter whose name is a keyword, such as `lambda`, has an underscore after it.
+        parameters = {name.removesuffix("_"): parameter for name, parameter in definition.parameters.items()}
+        given = {name: argument(op, parameter.name) for name, parameter in parameters.items()}
+        given |= {
+            name: None
+            for name, parameter in parameters.items()
+            if parameter.required and given[name] is parameter.default
+        }
+        # As in the reader, the parameters that are not attributes are the operands, in order.
+        names = [name for name in given if name not in schema.attributes]
+        for name in names[len(schema.operands) :]:
+            if given[name] != parameters[name].default:
+                raise ValueError(name)
+        written = definition.writes if schema.name.endswith("_") or op.name == "array_pop" else ()
+        like = next((v.dtype for v in (*op.operands, *ir.values_in(op.results)) if v.dtype is not None), None)
+        operands = [_ABSENT] * len(schema.operands)
+        for index, (name, kind) in enumerate(zip(names, schema.operands, strict=False)):
+            if name in written and isinstance(given[name], ir.Value):
+                is_free = given[name] in self._expiring and isinstance(given[name].type, ir.ArrayType)
+                operands[index] = self._id(given[name]) if is_free else self._copy(given[name])
+            elif kind and parameters[name].kind != Tensor:
+                operands[index] = self._numbers(name, given[name], kind, like)
+            else:
+                operands[index] = self._tensor(given[name], like)
+        for name in schema.attributes:
+            if any(ir.values_in(given.get(name))):
+                raise ValueError(f"a computed {name}")
+        results = [*op.results, *[None] * schema.results][: schema.results]
+        if any(ir.values_in(op.results[schema.results :])):
+            raise ValueError(f"more than {schema.results} results")
+        scratch = (_SCRATCH,) * len(op["x"]) if op.name == "einsum" else _SCRATCH
+        types = [scratch if result is None else ir.map_values(lambda v: v.type, result) for result in results]
+        attributes = {name: (kind, given.get(name)) for name, kind in schema.attributes.items()}
+        for result, id in zip(
+            results, self._node(f"1.{schema.name}", operands, attributes, types), strict=True
+        ):
+            if isinstance(result, tuple):
+                self._ids.update(zip(result, self._node("0.split", [id], {}, self._types[id]), strict=True))
+            elif result is not None:
+                self._ids[result] = id
+
+    def _tensor(self, nest: Any, like: Any) -> int:
+        """Returns the operand for a value, a list of values, or a number of the dtype `like`."""
+        if nest is None or (isinstance(nest, tuple) and not nest):
+            return _ABSENT
+        if isinstance(nest, ir.Value):
+            return self._id(nest)
+        if any(ir.values_in(nest)):
+            return self._combine([self._tensor(item, like) for item in nest])
+        return self._literal(np.array(nest, like if np.ndim(nest) == 0 else None))
+
+    def _numbers(self, name: str, nest: Any, kind: str, like: Any) -> int:
+        """Returns the operand for a scalar or a list of integers, any of which may be computed."""
+        if isinstance(nest, ir.Value):
+            return self._id(nest)
+        if any(ir.values_in(nest)):
+            return self._combine([self._numbers(name, item, "i64", like) for item in nest])
+        if kind.endswith("[]"):
+            items = np.ravel(() if nest is None else nest).tolist()
+            return self._call(
+                "full_int_array", [], ir.TensorType([len(items)], "int64"), value=items, dtype="int64"
+            )
+        if nest is None:
+            raise ValueError(f"no {name}")
+        # A float64 or an integer tensor needs more of a scalar's digits than float32 has.
+        dtype = _CONSTANT_DTYPES["f64" if kind == "f32" and like != np.float32 else kind]
+        return self._literal(np.array(nest, "complex128" if np.iscomplexobj(nest) else dtype).reshape(1))
+
+    def _literal(self, array: np.ndarray) -> int:
+        type = ir.TensorType(array.shape, array.dtype)
+        if array.size == 1:
+            return self._call("full", [], type, shape=array.shape, value=array.item(), dtype=array.dtype)
+        return self._call(
+            "assign_value", [], type, shape=array.shape, values=array.tolist(), dtype=array.dtype
+        )
+
+    def _combine(self, ids: list[int]) -> int:
+        return self._node("0.combine", ids, {}, [tuple(self._types[id] for id in ids)])[0]
+
+    def _copy(self, value: ir.Value) -> int:
+        name = "assign_array" if isinstance(value.type, ir.ArrayType) else "assign"
+        return self._call(name, [self._id(value)], value.type)
+
+    def _call(self, name: str, operands: Sequence[int], type: Any, /, **given: Any) -> int:
+        attributes = {key: (kind, given.get(key)) for key, kind in schemas()[name].attributes.items()}
+        return self._node(f"1.{name}", operands, attributes, [type])[0]
+
+    def _node(
+        self,
+        tag: str,
+        operands: Sequence[int],
+        attributes: Mapping[str, tuple[str, Any]],
+        types: Sequence[Any],
+    ) -> list[int]:
+        """Appends an op, given each attribute's kind and value, and returns the ids of its results."""
+        if self._location:
+            attributes = {**attributes, "struct_name": ("str", self._location)}
+        ids = [self._new_id(type) for type in types]
+        self._nodes.append(
+            {
+                "#": tag,
+                "A": [{"N": name, "AT": encode_attribute(*given)} for name, given in attributes.items()],
+                "I": [{"%": id} for id in operands],
+                "O": [{"%": id, "TT": encode_type(self._types[id])} for id in ids],
+                "OA": [],
+            }
+        )
+        return ids
+
+    def _new_id(self, type: Any, sign: int = 1) -> int:
+        id = sign * (len(self._types) + 1)
+        self._types[id] = type
+        return id
+
+    def _id(self, value: ir.Value) -> int:
+        # A value has no id only if its op was refused. Writing goes on, to find the other such ops.
+        if value not in self._ids:
+            self._ids[value] = self._new_id(value.type)
+        return self._ids[value]
+
+
+def _schema_of(op: ir.Op) -> Schema | None:
+    """Returns the plain op's schema, or the in-place twin's where Paddle has only that."""
+    return None if OPS[op.name].internal else schemas().get(op.name) or schemas().get(f"{op.name}_")

@@ -1,0 +1,31 @@
+"""Gives a type to the values that readers and passes make without one."""
+
+from jirx import ir
+from jirx.errors import InputError
+from jirx.ops.registry import OPS
+from jirx.transforms.inference import Examples
+from jirx.transforms.rewriting import Graph, rewrite
+
+
+def annotate_types(program: ir.Program) -> ir.Program:
+    """Infers the missing types of results, which a file needs. One that cannot be inferred stays missing."""
+    examples, inferred = Examples(), set[ir.Value]()
+
+    def annotate(op: ir.Op, graph: Graph) -> tuple[ir.Result, ...] | None:
+        results = list(ir.values_in(op.results))
+        if op.name not in OPS or all(value.type for value in results):
+            return None
+        if not all(isinstance(value.type, ir.TensorType) for value in op.operands):
+            return None
+        for value in set(op.operands) - inferred:
+            examples.declare(value)
+        try:
+            returned = examples.infer(OPS[op.name], op.arguments, ir.Value)
+        except InputError:
+            return None
+        typed = returned if isinstance(returned, tuple) else (returned,)
+        typed = tuple(tuple(result) if isinstance(result, list) else result for result in typed)
+        inferred.update(ir.values_in(typed))
+        return graph.add(op.name, op.arguments, typed).results
+
+    return rewrite(program, annotate)
