@@ -29,15 +29,17 @@ def _is_small(*sizes: Any) -> bool:
 def literal(numbers: Any, dtype: DType) -> np.ndarray:
     """Returns numbers from a file as an array. Floats are truncated if the dtype is an integer."""
     array = np.array(numbers)
-    if dtype == np.int32 and np.any(np.isfinite(array) & ((array >= 2**31) | (array < -(2**31)))):
-        raise InputError(
-            f"{array.flat[np.abs(array).argmax()]} does not fit int32; int64 needs jax.enable_x64"
-        )
     with np.errstate(invalid="ignore", over="ignore"):
         result = array.astype(dtype)
-    if dtype == np.int64 and array.dtype.kind == "f":
-        # PIR stores doubles, in which the largest int64 has been rounded up, out of range.
-        result[array == 2.0**63] = 2**63 - 1
+    if dtype in (np.int32, np.int64):
+        limits = np.iinfo(dtype)
+        # Files store floats, in which the largest integer has been rounded up, just out of range.
+        rounded_up = (array == float(limits.max + 1)) & (array.dtype.kind == "f")
+        outside = np.isfinite(array) & ~rounded_up & ((array < limits.min) | (array > limits.max))
+        if outside.any():
+            hint = "" if dtype == np.int64 else ". Under a JAX transform, int64 needs jax.enable_x64"
+            raise InputError(f"{array[outside][0]} does not fit {dtype}{hint}")
+        result[rounded_up] = limits.max
     return result
 
 
@@ -228,9 +230,11 @@ def logspace(start: Scalar, stop: Scalar, num: int, base: Scalar = 10.0, dtype: 
 
 
 @op
-def eye(num_rows: int, num_columns: int = -1, dtype: DType = FLOAT32) -> Tensor:
+def eye(num_rows: Number, num_columns: Number = -1, dtype: DType = FLOAT32) -> Tensor:
     """Returns a matrix with ones on its diagonal, which is square if `num_columns` is -1."""
-    return jnp.eye(num_rows, num_rows if num_columns == -1 else num_columns, dtype=dtype)
+    # PIR gives the sizes as floats.
+    rows, columns = (int(size) if isinstance(size, float) else size for size in (num_rows, num_columns))
+    return jnp.eye(rows, rows if columns == -1 else columns, dtype=dtype)
 
 
 @op(Legacy("meshgrid", "Out*", inputs="X"))

@@ -6,8 +6,8 @@ from jax import lax
 
 from jirx.errors import InputError
 from jirx.ops.creation import INT64
+from jirx.ops.operands import axis_of
 from jirx.ops.parameters import DType, Tensor
-from jirx.ops.positions import checked_axis
 from jirx.ops.registry import op
 from jirx.ops.spellings import Legacy
 
@@ -19,7 +19,7 @@ def _offsets(rows: int, columns: int) -> Tensor:
 
 
 def _matrix_axes(first: int, second: int, rank: int) -> tuple[int, int]:
-    axes = checked_axis(first, rank), checked_axis(second, rank)
+    axes = axis_of(first, rank), axis_of(second, rank)
     if axes[0] == axes[1]:
         raise InputError(f"axes {first} and {second} are the same axis at rank {rank}")
     return axes

@@ -175,6 +175,12 @@ def randint(
 
 
 @op
+def random_(x: Tensor, from_: int, to: int, *, key: Key = None) -> Tensor:
+    """Draws whole numbers evenly from `[from_, to)`, in the shape and dtype of `x`."""
+    return randint.function(x.shape, from_, to, canonical(np.int64), key=key).astype(x.dtype)
+
+
+@op
 def randperm(n: int, dtype: DType = INT64, seed: int = 0, *, key: Key = None) -> Tensor:
     """Returns the numbers below `n` in a random order."""
     return jax.random.permutation(_key_for(seed, key), jnp.arange(n, dtype=jnp.int32)).astype(dtype)

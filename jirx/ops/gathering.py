@@ -6,19 +6,21 @@ from jax import lax
 
 from jirx.errors import InputError
 from jirx.ops import faults
+from jirx.ops.operands import axis_of, foldable, is_symbolic
 from jirx.ops.parameters import Tensor, Tensors
-from jirx.ops.positions import CHECKED, checked_axis, checked_index
+from jirx.ops.positions import CHECKED, checked_index
 from jirx.ops.registry import op
 from jirx.ops.spellings import Legacy
-from jirx.ops.static import is_static, namespace, to_jax_array
+from jirx.ops.static import LARGEST_CONSTANT, is_static, namespace, to_jax_array
 
 
 def _take(x: Tensor, index: Tensor, axis: int) -> Tensor:
-    axis = checked_axis(axis, x.ndim)
-    if index.dtype == object or (is_static(x) and index.size > x.size):
-        # Symbolic indices need JAX, and a constant is not allowed to grow.
-        x, index = to_jax_array(x), to_jax_array(index)
+    axis = axis_of(axis, x.ndim)
     x = namespace(x).atleast_1d(x)
+    if is_static(x):
+        size = index.size * x.size // max(x.shape[axis], 1)
+        if is_symbolic(index) or size > max(x.size, LARGEST_CONSTANT):
+            x, index = to_jax_array(x), to_jax_array(index)
     index = checked_index(index, x.shape[axis])
     if is_static(x):
         return np.take(x, index, axis)
@@ -79,7 +81,7 @@ def take_along_axis(arr: Tensor, indices: Tensor, axis: int) -> Tensor:
 
     Unlike in NumPy, `indices` is not broadcast: it may be shorter than `arr` in the other axes.
     """
-    axis, shape = checked_axis(axis, arr.ndim), indices.shape
+    axis, shape = axis_of(axis, arr.ndim), indices.shape
     arr, indices = jnp.atleast_1d(arr), jnp.atleast_1d(indices)
     indices = along_axis(arr, indices, axis)[axis]
     arr = arr[tuple(slice(None if a == axis else size) for a, size in enumerate(indices.shape))]
@@ -98,7 +100,8 @@ def index_sample(x: Tensor, index: Tensor) -> Tensor:
 @op(folds=True)
 def where(condition: Tensor, x: Tensor, y: Tensor) -> Tensor:
     """Returns `x` where the condition holds, and `y` elsewhere."""
-    return namespace(condition, x, y).where(condition, x, y)
+    xp, *operands = foldable(condition, x, y, symbolic=True)
+    return xp.where(*operands)
 
 
 @op

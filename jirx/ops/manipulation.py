@@ -11,8 +11,8 @@ from jax import lax
 
 from jirx.errors import InputError
 from jirx.ops import faults
+from jirx.ops.operands import axis_of
 from jirx.ops.parameters import Ints, Tensor, Tensors
-from jirx.ops.positions import checked_axis
 from jirx.ops.registry import op
 from jirx.ops.spellings import Legacy
 from jirx.ops.static import LARGEST_CONSTANT, concrete, is_static, namespace, to_jax_array
@@ -21,7 +21,7 @@ from jirx.ops.static import LARGEST_CONSTANT, concrete, is_static, namespace, to
 @op(*(Legacy(type, perm="axis", ignored="data_format") for type in ("transpose", "transpose2")), folds=True)
 def transpose(x: Tensor, perm: Ints) -> Tensor:
     """Reorders the axes: axis `i` of the result is axis `perm[i]` of `x`."""
-    axes = [checked_axis(axis, x.ndim) for axis in perm]
+    axes = [axis_of(axis, x.ndim) for axis in perm]
     if sorted(axes) != list(range(x.ndim)):
         raise InputError(f"{list(perm)} is not an order of {x.ndim} axes")
     return x.transpose(axes)
@@ -36,7 +36,7 @@ def trans_layout(x: Tensor, perm: Ints) -> Tensor:
 @op(Legacy("flatten_contiguous_range"), folds=True)
 def flatten(x: Tensor, start_axis: int = 1, stop_axis: int = 1) -> Tensor:
     """Merges the axes from `start_axis` to `stop_axis`, both included. A 0-d tensor becomes a vector."""
-    start, stop = checked_axis(start_axis, x.ndim), checked_axis(stop_axis, x.ndim) + 1
+    start, stop = axis_of(start_axis, x.ndim), axis_of(stop_axis, x.ndim) + 1
     if start >= stop:
         raise InputError(f"start_axis {start_axis} comes after stop_axis {stop_axis}")
     return x.reshape(*x.shape[:start], math.prod(x.shape[start:stop]), *x.shape[stop:])
@@ -51,7 +51,7 @@ def flatten_to_matrix(x: Tensor, axis: int = 1) -> Tensor:
 @op(*(Legacy(type, axis="axes") for type in ("squeeze", "squeeze2")), folds=True)
 def squeeze(x: Tensor, axis: Ints = ()) -> Tensor:
     """Drops those of the given axes whose size is 1, or every such axis. Unlike NumPy it skips the others."""
-    chosen = {checked_axis(a, x.ndim) for a in axis} or range(x.ndim)
+    chosen = {axis_of(a, x.ndim) for a in axis} or range(x.ndim)
     return x.reshape([size for a, size in enumerate(x.shape) if a not in chosen or size != 1])
 
 
@@ -66,11 +66,12 @@ def unsqueeze(x: Tensor, axis: Ints = ()) -> Tensor:
     """
     shape = list(x.shape)
     for a in axis:
-        shape.insert(checked_axis(a, len(shape) + 1), 1)
+        shape.insert(axis_of(a, len(shape) + 1), 1)
     return x.reshape(shape)
 
 
-@op(Legacy("concat", axis="AxisTensor axis"), folds=True)
+# The legacy gradient of a split is a concat that has kept the attributes of the split.
+@op(Legacy("concat", axis="AxisTensor axis", ignored="num sections"), folds=True)
 def concat(x: Tensors, axis: int = 0) -> Tensor:
     """Joins tensors along an axis. Empty ones need not have the others' shape, and 0-d ones count as [1]."""
     xp = namespace(*x)
@@ -78,7 +79,7 @@ def concat(x: Tensors, axis: int = 0) -> Tensor:
     parts = [part for part in parts if part.size != 0] or parts
     if not parts:
         raise InputError("there are no tensors to join")
-    return xp.concatenate(parts, checked_axis(axis, parts[0].ndim))
+    return xp.concatenate(parts, axis_of(axis, parts[0].ndim))
 
 
 @op(folds=True)
@@ -96,7 +97,7 @@ def split(x: Tensor, sections: Ints, axis: int = 0) -> list[Tensor]:
     >>> [part.shape for part in split(jnp.zeros((2, 7)), [1, -1, 2], axis=1)]
     [(2, 1), (2, 4), (2, 2)]
     """
-    axis = checked_axis(axis, x.ndim)
+    axis = axis_of(axis, x.ndim)
     rest = x.shape[axis] - sum(size for size in sections if size != -1)
     sizes = [rest if size == -1 else size for size in sections]
     is_negative = any(isinstance(size, int) and size < 0 for size in sizes)
@@ -110,7 +111,7 @@ def split(x: Tensor, sections: Ints, axis: int = 0) -> list[Tensor]:
 @op(folds=True)
 def split_with_num(x: Tensor, axis: int, num: int) -> list[Tensor]:
     """Cuts an axis into `num` equal parts."""
-    size = x.shape[checked_axis(axis, x.ndim)]
+    size = x.shape[axis_of(axis, x.ndim)]
     if num < 1 or size % num != 0:
         raise InputError(f"size {size} does not divide into {num} equal parts")
     return split.function(x, (size // num,) * num, axis)
@@ -119,7 +120,7 @@ def split_with_num(x: Tensor, axis: int, num: int) -> list[Tensor]:
 @op(Legacy("unbind", "Out*", input="X"), folds=True)
 def unbind(input: Tensor, axis: int = 0) -> list[Tensor]:
     """Returns the entries along an axis, each without that axis."""
-    axis = checked_axis(axis, input.ndim)
+    axis = axis_of(axis, input.ndim)
     count = input.shape[axis]
     return [part.squeeze(axis) for part in split.function(input, (1,) * count, axis)] if count else []
 
@@ -127,7 +128,7 @@ def unbind(input: Tensor, axis: int = 0) -> list[Tensor]:
 @op(Legacy("unstack", "Y*"), folds=True)
 def unstack(x: Tensor, axis: int = 0, num: int = 0) -> list[Tensor]:
     """Is `unbind`. `num`, if positive, is the size that the axis must have."""
-    size = x.shape[checked_axis(axis, x.ndim)]
+    size = x.shape[axis_of(axis, x.ndim)]
     if num > 0 and num != size:
         raise InputError(f"num is {num}, but axis {axis} has size {size}")
     return unbind.function(x, axis)
@@ -187,7 +188,7 @@ def broadcast_tensors(input: Tensors) -> list[Tensor]:
 @op(Legacy("flip", axis="axis dims"), folds=True)
 def flip(x: Tensor, axis: Ints) -> Tensor:
     """Reverses the order along each of the axes."""
-    axes = sorted({checked_axis(a, x.ndim) for a in axis})
+    axes = sorted({axis_of(a, x.ndim) for a in axis})
     return namespace(x).flip(x, axes) if x.ndim else x
 
 
@@ -207,7 +208,7 @@ def repeat_interleave(x: Tensor, repeats: int, axis: int = 0, output_size: int =
     """Repeats each entry along an axis, as NumPy's `repeat` does."""
     if isinstance(repeats, int) and repeats < 0:
         raise InputError(f"repeats is {repeats}, which is negative")
-    x, axis = jnp.atleast_1d(x), checked_axis(axis, x.ndim)
+    x, axis = jnp.atleast_1d(x), axis_of(axis, x.ndim)
     _require_output_size(output_size, x.shape[axis] * repeats)
     return jnp.repeat(x, repeats, axis)
 
@@ -217,7 +218,7 @@ def repeat_interleave_with_tensor_index(
     x: Tensor, repeats: Tensor, axis: int = 0, output_size: int = -1
 ) -> Tensor:
     """Repeats entry `i` along an axis `repeats[i]` times. Given their sum as `output_size`, it compiles."""
-    x, axis = jnp.atleast_1d(x), checked_axis(axis, x.ndim)
+    x, axis = jnp.atleast_1d(x), axis_of(axis, x.ndim)
     if repeats.size != x.shape[axis]:
         raise InputError(f"there are {repeats.size} repeats for size {x.shape[axis]}")
     if output_size == -1:

@@ -1,4 +1,4 @@
-"""Checks of axes and indices, which count from the end when they are negative."""
+"""The check of indices that every op makes before it gathers or scatters."""
 
 from typing import Any
 
@@ -7,14 +7,6 @@ import jax.numpy as jnp
 from jirx.errors import InputError
 from jirx.ops import faults
 from jirx.ops.static import namespace
-
-
-def checked_axis(axis: int, rank: int) -> int:
-    """Returns an axis counted from the front. As in Paddle, a 0-d tensor has the axes 0 and -1."""
-    count = max(rank, 1)
-    if not -count <= axis < count:
-        raise InputError(f"axis {axis} is out of range for rank {rank}")
-    return axis % count
 
 
 def checked_index(index: Any, size: Any, wraps: bool = True) -> Any:

@@ -12,8 +12,9 @@ import numpy as np
 from jirx.errors import InputError
 from jirx.ops import faults
 from jirx.ops.gathering import along_axis, as_vector, leading_indices
+from jirx.ops.operands import axis_of
 from jirx.ops.parameters import Tensor, Tensors
-from jirx.ops.positions import CHECKED, checked_axis, checked_index
+from jirx.ops.positions import CHECKED, checked_index
 from jirx.ops.registry import op
 from jirx.ops.slicing import broadcast_value
 from jirx.ops.spellings import Legacy
@@ -23,7 +24,10 @@ _Index = tuple[Tensor, ...]
 
 
 def _replace_with_sum(x: Tensor, index: _Index, values: Tensor) -> Tensor:
-    return x.at[index].set(jnp.zeros((), x.dtype), **CHECKED).at[index].add(values, **CHECKED)
+    # JAX can transpose a selection, but not an assignment to indices that may repeat.
+    written = jnp.zeros(x.shape[: len(index)], bool).at[index].set(True, **CHECKED)
+    cleared = jnp.where(jnp.expand_dims(written, range(len(index), x.ndim)), jnp.zeros_like(x), x)
+    return cleared.at[index].add(values, **CHECKED)
 
 
 @jax.custom_jvp
@@ -94,7 +98,7 @@ def scatter_nd_add(x: Tensor, index: Tensor, updates: Tensor) -> Tensor:
 @op
 def index_add(x: Tensor, index: Tensor, add_value: Tensor, axis: int = 0) -> Tensor:
     """Returns `x` with `add_value` added to the entries that `index_select(x, index, axis)` reads."""
-    axis = checked_axis(axis, x.ndim)
+    axis = axis_of(axis, x.ndim)
     _require_shape(add_value, (*x.shape[:axis], index.size, *x.shape[axis + 1 :]))
     entries = checked_index(index.reshape(index.size), x.shape[axis])
     return x.at[(slice(None),) * axis + (entries,)].add(add_value, **CHECKED)
@@ -184,7 +188,7 @@ def put_along_axis(
     `reduce` may be assign, add, mul, mean, amax or amin, which take in the old element if `include_self`.
     Values beyond the shape of `indices` are not used.
     """
-    axis, shape = checked_axis(axis, arr.ndim), arr.shape
+    axis, shape = axis_of(axis, arr.ndim), arr.shape
     arr, indices = jnp.atleast_1d(arr), jnp.atleast_1d(indices)
     if values.ndim == indices.ndim:
         values = values[tuple(map(slice, indices.shape))]

@@ -15,8 +15,9 @@ from jax import lax
 from jirx.errors import InputError
 from jirx.ops import faults
 from jirx.ops.creation import INT64
+from jirx.ops.operands import axis_of
 from jirx.ops.parameters import DType, Ints, Tensor
-from jirx.ops.positions import CHECKED, checked_axis
+from jirx.ops.positions import CHECKED
 from jirx.ops.registry import op
 from jirx.ops.sizes import trimmed
 from jirx.ops.spellings import Legacy
@@ -140,7 +141,7 @@ def _distinct(x: Tensor, axis: int | None, grouping: str, dtype: DType) -> tuple
 def _only_axis(axis: Ints, rank: int) -> int | None:
     if len(axis) > 1:
         raise InputError(f"expected one axis at most, not {list(axis)}")
-    return checked_axis(axis[0], rank) if axis else None
+    return axis_of(axis[0], rank) if axis else None
 
 
 @op(

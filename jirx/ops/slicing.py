@@ -15,8 +15,9 @@ from jax.core import max_dim, min_dim
 from jirx.errors import InputError
 from jirx.ops import faults
 from jirx.ops.creation import literal
+from jirx.ops.operands import axis_of
 from jirx.ops.parameters import Indices, Ints, Tensor
-from jirx.ops.positions import checked_axis, checked_index
+from jirx.ops.positions import checked_index
 from jirx.ops.registry import op
 from jirx.ops.spellings import Legacy
 from jirx.ops.static import concrete, is_static, to_jax_array
@@ -94,7 +95,7 @@ def _spans(
     dropped = _counted_from_front(indexed, len(shape))
     lengths = sizes or (-1,) * len(axes)
     for axis, start, end, step, length in zip(axes, starts, ends, steps, lengths, strict=True):
-        axis = checked_axis(axis, len(shape))
+        axis = axis_of(axis, len(shape))
         size, moves = shape[axis], isinstance(start, jax.Array) or isinstance(end, jax.Array)
         if axis in dropped:
             spans[axis] = _index_span(size, start)
@@ -107,7 +108,7 @@ def _spans(
 
 
 def _counted_from_front(axes: Ints, rank: int) -> tuple[int, ...]:
-    return tuple(checked_axis(axis, rank) for axis in axes)
+    return tuple(axis_of(axis, rank) for axis in axes)
 
 
 def _corner(spans: list[_Span]) -> list[Tensor]:

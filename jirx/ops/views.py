@@ -1,12 +1,15 @@
 """Ops that Paddle runs as views of another tensor's memory. Here they return new values, as every op does."""
 
+import jax
 import jax.numpy as jnp
 from jax import lax
 
 from jirx.errors import InputError
-from jirx.ops.parameters import DType, Ints, Tensor
-from jirx.ops.positions import CHECKED, checked_axis
+from jirx.ops.operands import axis_of
+from jirx.ops.parameters import DType, Ints, Tensor, Tensors
+from jirx.ops.positions import CHECKED
 from jirx.ops.registry import op
+from jirx.ops.spellings import Legacy
 
 
 @op
@@ -45,9 +48,50 @@ def view_dtype(input: Tensor, dtype: DType) -> Tensor:
 @op
 def tensor_unfold(input: Tensor, axis: int, size: int, step: int) -> Tensor:
     """Slides a window along an axis. That axis counts the windows, and a new last axis spans one."""
-    input, axis = jnp.atleast_1d(input), checked_axis(axis, input.ndim)
+    input, axis = jnp.atleast_1d(input), axis_of(axis, input.ndim)
     if step < 1 or not 0 <= size <= input.shape[axis]:
         raise InputError(f"cannot slide a window of {size} by {step} along size {input.shape[axis]}")
     starts = jnp.arange(0, input.shape[axis] - size + 1, step, dtype=jnp.int32)
     windows = jnp.take(input, starts[:, None] + jnp.arange(size, dtype=jnp.int32), axis, mode="clip")
     return jnp.moveaxis(windows, axis + 1, -1)
+
+
+# The bytes to which Paddle aligns each part of a joined buffer on CPU.
+_CPU_ALIGNMENT = 4096
+
+
+@op(
+    Legacy(
+        "coalesce_tensor",
+        "Output* FusedOutput",
+        size_of_dtype="user_defined_size_of_dtype",
+        ignored="check_name",
+    )
+)
+def coalesce_tensor(
+    input: Tensors,
+    dtype: DType | None = None,
+    copy_data: bool = False,
+    set_constant: bool = False,
+    persist_output: bool = False,
+    constant: float = 0.0,
+    use_align: bool = True,
+    align_size: int = -1,
+    size_of_dtype: int = -1,
+    concated_shapes: Ints = (),
+    concated_ranks: Ints = (),
+) -> tuple[list[Tensor], Tensor]:
+    """Returns the tensors, and one vector that holds them all, each padded with zeros if `use_align` is set.
+
+    With `set_constant` and without `copy_data` they are all `constant`. In Paddle the two results share
+    memory, and here they do not. The other attributes only say how Paddle allocates it.
+    """
+    alignment = (align_size if align_size > 0 else _CPU_ALIGNMENT) if use_align else 1
+    vectors = []
+    for part in input:
+        itemsize = size_of_dtype if size_of_dtype > 0 else part.dtype.itemsize
+        vectors.append(jnp.pad(part.reshape(-1), (0, -part.size * itemsize % alignment // itemsize)))
+    results = list(input), jnp.concatenate(vectors, dtype=dtype)
+    if set_constant and not copy_data:
+        return jax.tree.map(lambda x: jnp.full_like(x, constant), results)
+    return results

@@ -42,7 +42,8 @@ def _fill(node: Node) -> None:
 
 @translates("range")
 def _range(node: Node) -> None:
-    node.call("arange", dtype=node.get("Start").dtype)
+    start = node.get("Start")
+    node.call("arange", start=start, dtype=start.dtype)
 
 
 @translates("one_hot")
@@ -127,9 +128,10 @@ def _set_value(node: Node) -> None:
         "set_value", x="Input", ignored="dtype", defaults={"minus_one_is_open": True}, **_BOUNDS
     )
     tensor, values, shape = node.get("ValueTensor"), node.get(LEGACY_VALUES), node.get("shape")
+    axes = node.get("axes")
     # Paddle 2.0 had no steps.
-    steps = node.get(_BOUNDS["steps"]) or (1,) * len(node.get("axes"))
+    steps = node.get(_BOUNDS["steps"]) or (1,) * len(axes)
     if tensor is None:
-        node.call("set_value", spelling, steps=steps, values=values, shape=shape)
+        node.call("set_value", spelling, axes=axes, steps=steps, values=values, shape=shape)
     else:
-        node.call("set_value_with_tensor", spelling, steps=steps, values=tensor)
+        node.call("set_value_with_tensor", spelling, axes=axes, steps=steps, values=tensor)
