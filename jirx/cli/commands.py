@@ -153,10 +153,9 @@ def bench(options: argparse.Namespace) -> Report:
             f"{'ms':>9} {'share':>6} {'':{_BAR_WIDTH}} {'ops':>4}  layers",
         ]
         for row in layers:
-            seconds, bar = row["seconds"], "#" * round(_BAR_WIDTH * row["seconds"] / longest)
-            lines.append(
-                f"{seconds * 1e3:9.3f} {seconds / total:6.1%} {bar:{_BAR_WIDTH}} {row['ops']:4}  {row['layers"
-            )
+            seconds, share, label = row["seconds"], row["seconds"] / total, row["layers"]
+            bar = "#" * round(_BAR_WIDTH * seconds / longest)
+            lines.append(f"{seconds * 1e3:9.3f} {share:6.1%} {bar:{_BAR_WIDTH}} {row['ops']:4}  {label}")
     times = {"load_seconds": load, "compile_seconds": compiling, "seconds": steady}
     return Report({"backend": jax.default_backend(), "inputs": shapes, **times, "layers": layers}, lines)
 
