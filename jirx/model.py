@@ -13,9 +13,11 @@ from jirx.errors import InputError
 from jirx.formats.files import PathLike, Source
 from jirx.ops.eager import is_traced_or_sharded
 from jirx.ops.static import WIDE_DTYPES
+from jirx.transforms.annotating import annotate_types
 from jirx.transforms.boundary import as_dtype, bind_inputs
 from jirx.transforms.cleanup import for_training
 from jirx.transforms.lowering import Arrays, Lowered
+from jirx.transforms.padding import padded
 from jirx.transforms.pipeline import optimize
 from jirx.transforms.preparing import Preparation
 
@@ -83,6 +85,11 @@ class Model:
     def state(self) -> dict[str, Any]:
         """Every other persistable: statistics, buffers, and all that the program writes."""
         return {name: x for name, x in self._arrays.items() if name not in self.program.trainable}
+
+    @property
+    def structured_names(self) -> Mapping[str, str]:
+        """For a weight, its name in the layer's `state_dict`, where a file gave one."""
+        return self.source.structured_names if self.source else {}
 
     @functools.cached_property
     def _arrays(self) -> dict[str, Any]:
@@ -159,11 +166,15 @@ class Model:
             ir.verify(program)
         return Model(program, weights_of(program, self.weights))
 
+    def padded(self, max_steps: int | None = None) -> "Model":
+        """Returns the form whose sizes do not depend on data, which `jirx.transforms.padded` describes."""
+        return self.transform(functools.partial(padded, max_steps=max_steps))
+
     def save(self, prefix: PathLike) -> None:
         """Writes files that Paddle loads: in the format that was read, or else as PIR JSON."""
         from jirx.formats.saving import save
 
-        save(prefix, self.program, self.weights, self.source)
+        save(prefix, self.program if self.source else annotate_types(self.program), self.weights, self.source)
 
     def shard(self, mesh: Any = None, **options: Any) -> "Model":
         """Returns the model spread over a mesh. `jirx.sharded.shard` describes the options."""

@@ -4,6 +4,8 @@ import json
 from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING, Any
 
+from jirx.ir.names import printable
+
 if TYPE_CHECKING:
     from jirx.ir.core import Block, Op, Value
 
@@ -14,7 +16,8 @@ _LONGEST_LIST = 16
 def program_text(ops: Sequence["Op"]) -> str:
     """Returns one line for each op. A comment gives the names that `outputs=` accepts."""
     printer = _Printer()
-    return "\n".join(["{", *(line for op in ops for line in printer.op_lines(op, "    ")), "}"])
+    lines = (printable(line) for op in ops for line in printer.op_lines(op, "    "))
+    return "\n".join(["{", *lines, "}"])
 
 
 class _Printer:
@@ -29,16 +32,14 @@ class _Printer:
             self.results += 1
         dialect = "builtin" if op.name in _BUILTIN else "pd_op"
         head = f"{indent}({self._list(results)}) = {_literal(f'{dialect}.{op.name}')}"
-        names = [_literal(value.name)[1:-1] for value in results if value.name and op.operands]
+        names = [value.name for value in results if value.name and op.operands]
         comment = f"  // {', '.join(names)}" if names else ""
         if op.name == "while":
             yield f"{head} (cond={self._operand(op['cond'])}, inputs={self._list(op['inputs'])}) {{{comment}"
         else:
             operands = [nest for name, nest in op.arguments.items() if name not in op.attributes]
             attributes = {**op.attributes, **({"persistable": (True,)} if op.name == "fetch" else {})}
-            settings = ",".join(
-                f"{_literal(name)[1:-1]}:{_literal(attributes[name])}" for name in sorted(attributes)
-            )
+            settings = ",".join(f"{name}:{_literal(attributes[name])}" for name in sorted(attributes))
             signature = f"({_types(op.operands)}) -> {_types(results)}".rstrip()
             opening = " {" if op.regions else ""
             yield f"{head} ({self._list(operands)}) {{{settings}}} : {signature}{opening}{comment}"
@@ -80,5 +81,4 @@ def _literal(constant: Any) -> str:
     if isinstance(constant, tuple):
         more = ",..." if len(constant) > _LONGEST_LIST else ""
         return f"[{','.join(map(_literal, constant[:_LONGEST_LIST]))}{more}]"
-    # JSON escapes the control characters that a name from a file may hold.
     return json.dumps(constant, ensure_ascii=False) if isinstance(constant, str | bool) else str(constant)

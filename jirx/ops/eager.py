@@ -57,12 +57,17 @@ class Variant:
             return True
         return any(x.dtype in WIDE_DTYPES for x in (*arrays, *jax.tree.leaves(results)))
 
+    def _on_host(self, *arrays: Any) -> Any:
+        return self._run(*map(to_jax_array, arrays))
+
     def call(self, *arrays: Any) -> Any:
         """Runs the op in the current x64 mode."""
         try:
             results, code = self._compiled(*arrays)
         except NotStaticError:
-            results, code = self._run(*map(to_jax_array, arrays))
+            # jit does not remember a failure, and would trace again for every call.
+            self._compiled = self._on_host
+            results, code = self._on_host(*arrays)
         return results if code is None else faults.settle(code, results)
 
 

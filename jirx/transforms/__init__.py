@@ -1,17 +1,22 @@
 """Passes, each a function from Program to Program, and the lowering to a JAX function."""
 
 from jirx.transforms.affine import fold_scales
+from jirx.transforms.annotating import annotate_types
 from jirx.transforms.cleanup import cut, for_training
+from jirx.transforms.control_flow import simplify_control_flow
+from jirx.transforms.drawing import to_dot
 from jirx.transforms.gradients import fuse_gradients
 from jirx.transforms.heads import remove_final_softmax
 from jirx.transforms.layout import channels_last
 from jirx.transforms.lowering import to_jax
+from jirx.transforms.padding import padded, unpadded
 from jirx.transforms.pipeline import optimize
 from jirx.transforms.rewriting import eliminate_dead_code, rewrite
 from jirx.transforms.shuffles import detect_shuffle_channel
 from jirx.transforms.simplifying import eliminate_common_subexpressions, fold_constants, simplify
 
 __all__ = [
+    "annotate_types",
     "channels_last",
     "cut",
     "detect_shuffle_channel",
@@ -22,8 +27,12 @@ __all__ = [
     "for_training",
     "fuse_gradients",
     "optimize",
+    "padded",
     "remove_final_softmax",
     "rewrite",
     "simplify",
+    "simplify_control_flow",
+    "to_dot",
     "to_jax",
+    "unpadded",
 ]

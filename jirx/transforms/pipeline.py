@@ -2,12 +2,20 @@
 
 from jirx import ir
 from jirx.transforms.affine import fold_scales
+from jirx.transforms.control_flow import simplify_control_flow
 from jirx.transforms.gradients import fuse_gradients
 from jirx.transforms.layout import channels_last
 from jirx.transforms.shuffles import detect_shuffle_channel
 from jirx.transforms.simplifying import simplify
 
-DEFAULT_PASSES = (fuse_gradients, simplify, detect_shuffle_channel, channels_last, fold_scales)
+DEFAULT_PASSES = (
+    fuse_gradients,
+    simplify_control_flow,
+    simplify,
+    detect_shuffle_channel,
+    channels_last,
+    fold_scales,
+)
 
 
 def optimize(program: ir.Program) -> ir.Program:

@@ -7,17 +7,20 @@ import numpy as np
 from jirx import ir
 from jirx.errors import JirxError
 from jirx.ops.registry import OPS, argument
+from jirx.transforms.bounds import unstack_bounds
 from jirx.transforms.rewriting import Graph, rewrite
 
 
 def fold_constants(program: ir.Program) -> ir.Program:
     """Turns the shapes, axes and scalars that are computed from constants into attributes."""
-    return rewrite(program, inline_constants)
+    return rewrite(program, unstack_bounds, inline_constants)
 
 
 def simplify(program: ir.Program) -> ir.Program:
     """Folds constants, drops identities, merges transposes, and makes a test-mode batch norm affine."""
-    program = rewrite(program, inline_constants, _drop_identity, _merge_transposes, _expand_batch_norm)
+    program = rewrite(
+        program, unstack_bounds, inline_constants, _drop_identity, _merge_transposes, _expand_batch_norm
+    )
     ops = (
         op
         for op in program.ops
