@@ -133,7 +133,10 @@ def _extremum(name: str, beats: Callable[[Any, Any], Any], x: Tensor, y: Tensor,
     if is_symbolic(x) or is_symbolic(y):
         of_sizes = jax.core.max_dim if name == "maximum" else jax.core.min_dim
         return np.frompyfunc(of_sizes, 2, 1)(x, y)
-    return getattr(xp, name)(x, y) if split_ties else xp.where(beats(x, y) | (x != x), x, y)
+    result = getattr(xp, name)(x, y)
+    if split_ties or xp is np:
+        return result
+    return jnp.where(jnp.isnan(result), lax.stop_gradient(result), jnp.where(beats(x, y), x, y))
 
 
 @op(folds=True)

@@ -56,7 +56,7 @@ def cholesky(x: Tensor, upper: bool = False) -> Tensor:
 def eigh(x: Tensor, UPLO: str = "L") -> tuple[Tensor, Tensor]:
     """Returns rising eigenvalues, and eigenvectors as columns, from one triangle of a Hermitian matrix."""
     upper = _is_upper(UPLO)
-    vectors, values = lax.linalg.eigh(_mirrored(x, upper), lower=not upper, symmetrize_input=False)
+    vectors, values = lax.linalg.eigh(_mirrored(x, upper), lower=not upper)
     return values, vectors
 
 
@@ -132,7 +132,7 @@ def _lu_without_pivoting(x: Tensor) -> Tensor:
     return lax.fori_loop(0, min(x.shape[-2] - 1, x.shape[-1]), eliminate, x)
 
 
-@op(Legacy("lu", "Out Pivots Infos", pivot="pivots"))
+@op
 def lu(x: Tensor, pivot: bool = True) -> tuple[Tensor, Tensor, Tensor]:
     """Returns `L` and `U` in one matrix, the row swaps, and the place of the first zero pivot, or else 0.
 

@@ -31,18 +31,31 @@ def _picked(x: Tensor, axis: int, positions: Tensor, keepdim: bool = True) -> tu
     return from_rows(values, x, axis, keepdim), from_rows(indices, x, axis, keepdim)
 
 
+def _keys(rows: Tensor) -> Tensor:
+    """Leaves one NaN and one zero, because XLA orders both by their sign bit."""
+    keys = lax.stop_gradient(rows)
+    return keys if is_integral(keys) else jnp.where(jnp.isnan(keys), jnp.nan, jnp.where(keys == 0, 0, keys))
+
+
 def _order(rows: Tensor, descending: bool = False) -> Tensor:
-    return jnp.argsort(lax.stop_gradient(rows), descending=descending, dtype=np.int32)
+    """Returns the positions that sort each row, with equal elements in their own order."""
+    if rows.dtype != np.float32 or canonical(np.int64) != np.int64:
+        return jnp.argsort(lax.stop_gradient(rows), descending=descending, dtype=np.int32)
+    # XLA sorts one array of integers natively, but calls a comparator for floats and for pairs. So each
+    # float becomes an integer of the same rank, with its position in the low half of the same word.
+    bits = lax.bitcast_convert_type(_keys(rows), np.int32)
+    ranks = jnp.where(bits < 0, bits ^ np.int32(0x7FFFFFFF), bits)
+    positions = lax.broadcasted_iota(np.int64, rows.shape, rows.ndim - 1)
+    words = (~ranks if descending else ranks).astype(np.int64) << 32 | positions
+    return lax.sort(words, is_stable=False).astype(np.int32)
 
 
 def _best(rows: Tensor, k: int, largest: bool) -> Tensor:
     """Returns the positions of the `k` largest or smallest elements of each row, best first."""
-    keys = lax.stop_gradient(rows)
-    if is_integral(keys):
-        return lax.top_k(keys if largest else ~keys, k)[1]
-    # XLA orders NaN by its sign bit, and puts -0 below 0.
-    keys = jnp.where(jnp.isnan(keys), jnp.nan, jnp.where(keys == 0, 0, keys))
-    return lax.top_k(keys if largest else -keys, k)[1]
+    keys = _keys(rows)
+    if not largest:
+        keys = ~keys if is_integral(keys) else -keys
+    return lax.top_k(keys, k)[1]
 
 
 def _check_count(k: int, rows: Tensor, least: int) -> None:
@@ -108,7 +121,7 @@ def topk(
     return _picked(x, axis, _best(rows, k, largest))
 
 
-@op(Legacy("kthvalue", "Out Indices"))
+@op
 def kthvalue(x: Tensor, k: int = 1, axis: int = -1, keepdim: bool = False) -> tuple[Tensor, Tensor]:
     """Returns the `k`-th smallest element, counting from 1, and its position."""
     rows = as_rows(x, axis)
@@ -116,7 +129,7 @@ def kthvalue(x: Tensor, k: int = 1, axis: int = -1, keepdim: bool = False) -> tu
     return _picked(x, axis, _best(rows, k, largest=False)[..., -1:], keepdim)
 
 
-@op(Legacy("mode", "Out Indices"))
+@op
 def mode(x: Tensor, axis: int = -1, keepdim: bool = False) -> tuple[Tensor, Tensor]:
     """Returns the most frequent element, the smallest if several are, and its last position."""
     rows = lax.stop_gradient(as_rows(x, axis))
@@ -169,19 +182,18 @@ def _median(x: Tensor, axis: Ints, keepdim: bool, mode: str, skip_nan: bool) -> 
     if mode == "min":
         values, positions = _take(rows, positions[..., :1])[..., 0], positions[..., :1]
     else:
-        lower, upper = (_shared_by_ties(rows, _take(rows, positions[..., i : i + 1])) for i in (0, 1))
-        values = divide.function(lower + upper, jnp.asarray(2, rows.dtype))
+        values = _midpoint(rows, *jnp.unstack(_take(rows, positions), axis=-1))
     indices = jnp.where(skip_nan & (count == 0), -1, positions).astype(canonical(np.int64))
     shape = tuple(1 if i in axes else size for i, size in enumerate(x.shape) if keepdim or i not in axes)
     return values.reshape(shape), indices.reshape(shape + (2,) * (mode == "avg"))
 
 
-def _shared_by_ties(rows: Tensor, element: Tensor) -> Tensor:
-    """Returns one given element of each row, with its gradient shared among all that equal it."""
+def _midpoint(rows: Tensor, lower: Tensor, upper: Tensor) -> Tensor:
+    """Averages two elements of each row. If they are equal, all that equal them share the gradient."""
     if is_integral(rows):
-        return element[..., 0]
-    ties = jnp.where((rows == element) | jnp.isnan(element), rows, -jnp.inf)
-    return jnp.max(ties, -1)
+        return divide.function(lower + upper, jnp.asarray(2, rows.dtype))
+    shared = jnp.max(jnp.where(rows == lower[..., None], rows, -jnp.inf), -1)
+    return jnp.where(lower == upper, shared, (lower + upper) / 2)
 
 
 @op
@@ -194,7 +206,7 @@ def median(x: Tensor, axis: Ints = (), keepdim: bool = True, mode: str = "avg") 
     return _median(x, axis, keepdim, mode, skip_nan=False)
 
 
-@op(Legacy("nanmedian", "Out MedianIndex"))
+@op
 def nanmedian(x: Tensor, axis: Ints = (), keepdim: bool = True, mode: str = "avg") -> tuple[Tensor, Tensor]:
     """Is `median` over the elements that are not NaN. If there are none, the position is -1."""
     return _median(x, axis, keepdim, mode, skip_nan=True)

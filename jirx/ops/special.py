@@ -8,6 +8,7 @@ from jirx.ops.arithmetic import clamped
 from jirx.ops.operands import floating
 from jirx.ops.parameters import Tensor
 from jirx.ops.registry import op
+from jirx.ops.spellings import Legacy
 from jirx.ops.unary import abs_
 
 
@@ -43,11 +44,11 @@ def gammaln(x: Tensor) -> Tensor:
     return lgamma.function(x)
 
 
-@op
-def digamma(x: Tensor) -> Tensor:
-    """Returns the derivative of `lgamma`. At 0 it is the limit from the side of the zero's sign."""
+@op(Legacy("digamma", defaults={"nan_at_zero": True}))
+def digamma(x: Tensor, nan_at_zero: bool = False) -> Tensor:
+    """Returns the derivative of `lgamma`. At 0 that is infinite, and in legacy programs NaN."""
     x = floating(x)
-    return jnp.where(x == 0, -1 / x, lax.digamma(x))
+    return jnp.where(x == 0, jnp.nan if nan_at_zero else -1 / x, lax.digamma(x))
 
 
 @op
@@ -70,8 +71,9 @@ def gammaincc(x: Tensor, y: Tensor) -> Tensor:
 
 @op
 def i0e(x: Tensor) -> Tensor:
-    """Returns `i0(x) * exp(-|x|)`."""
-    return lax.bessel_i0e(floating(x))
+    """Returns `i0(x) * exp(-|x|)`. At its peak at 0, the gradient is that of the right side, -1."""
+    x = floating(x)
+    return jnp.where(x == 0, 1 - x, lax.bessel_i0e(x))
 
 
 @op
@@ -83,7 +85,7 @@ def i1e(x: Tensor) -> Tensor:
 @op
 def i0(x: Tensor) -> Tensor:
     """Returns the modified Bessel function of the first kind, of order 0."""
-    return i0e.function(x) * jnp.exp(abs_.function(floating(x)))
+    return lax.bessel_i0e(floating(x)) * jnp.exp(abs_.function(floating(x)))
 
 
 @op

@@ -1,10 +1,11 @@
-"""Legacy elementwise ops, which align their operands at an `axis`, and legacy reductions."""
+"""Legacy elementwise ops, which align their operands at an `axis`, and legacy reductions and searches."""
 
 from typing import Any
 
 import numpy as np
 
 from jirx import ir
+from jirx.formats import proto
 from jirx.formats.legacy.node import Node, translates
 from jirx.ops.registry import OPS
 from jirx.ops.spellings import Legacy
@@ -27,6 +28,12 @@ _ELEMENTWISE = {
 _REDUCTIONS = {
     f"reduce_{name}": name for name in ("sum", "mean", "prod", "max", "min", "amax", "amin", "all", "any")
 } | {"frobenius_norm": "frobenius_norm", "logsumexp": "logsumexp"}
+_COUNTING_OUTPUTS = {
+    "kthvalue": "Out Indices",
+    "mode": "Out Indices",
+    "nanmedian": "Out MedianIndex",
+    "bincount": "Out",
+}
 
 
 @translates(*_ELEMENTWISE)
@@ -73,6 +80,25 @@ def _mean(node: Node) -> None:
 @translates("arg_max", "arg_min")
 def _position_of_extreme(node: Node) -> None:
     node.call(node.type.replace("_", ""), dtype=node.dtype() or np.dtype(np.int64))
+
+
+@translates(*_COUNTING_OUTPUTS)
+def _counting(node: Node) -> None:
+    """Files declare the last result of these ops in the dtype of their input, and Paddle computes int64."""
+    outputs = _COUNTING_OUTPUTS[node.type]
+    if "Weights" not in node.inputs:
+        for name in node.outputs.get(outputs.split()[-1], ()):
+            node.reader.declared[name].type.dense.tensor.dtype = proto.encode_dtype(np.dtype(np.int64))
+    node.call(node.type, Legacy(node.type, outputs))
+
+
+@translates("isnan", "isinf", "isfinite")
+def _overflow_check(node: Node) -> None:
+    """Unlike their `_v2` forms, these give one answer for the whole tensor."""
+    x = node.get("X")
+    flags = node.emit(node.type, ir.TensorType(x.shape, "bool"), x=x)
+    verdict = node.emit("all" if node.type == "isfinite" else "any", ir.TensorType((), "bool"), x=flags)
+    node.call("reshape", x=verdict, shape=(1,))
 
 
 @translates("isclose", "allclose")

@@ -28,3 +28,12 @@ def _lstsq(node: Node) -> None:
     driver = node.get("driver", "gels")
     spelling = Legacy("lstsq", "Solution Residuals Rank SingularValues")
     node.call("lstsq", spelling, driver="gelsd" if driver == "gelsy" else driver)
+
+
+@translates("lu")
+def _lu(node: Node) -> None:
+    """The status of a single matrix had shape `(1,)`."""
+    node.call("lu", Legacy("lu", "Out Pivots Infos", pivot="pivots"))
+    if node.get("X").rank == 2 and "Infos" in node.outputs:
+        status = node.reader.read(node.outputs["Infos"][0])
+        node.finish("reshape", {"x": status, "shape": (1,)}, ("Infos",))
