@@ -56,7 +56,7 @@ def full(shape: Ints, value: Scalar, dtype: DType = FLOAT32, output: Any = None)
         raise InputError(f"shape {list(shape)} has a negative size")
     if isinstance(value, jax.Array):
         return jnp.full(shape, value.astype(dtype))
-    if jax.export.is_symbolic_dim(value):
+    if not isinstance(value, float) and jax.export.is_symbolic_dim(value):
         element, stays_static = np.array(value, object), jnp.issubdtype(dtype, jnp.integer)
     else:
         element, stays_static = literal(value, dtype), True
@@ -256,7 +256,7 @@ def sequence_mask(x: Tensor, max_len: int = -1, out_dtype: DType = INT64) -> Ten
     """Appends an axis that is 1 at the first `x` positions. A negative `max_len` means the largest of `x`."""
     if isinstance(max_len, int) and max_len < 0:
         max_len = int(concrete(x).max(initial=0))
-    return (jnp.arange(max_len, dtype=jnp.int32) < x[..., None]).astype(out_dtype)
+    return (jnp.arange(max_len, dtype=jnp.int32) < x[..., None]).astype(canonical(out_dtype))
 
 
 @op(Legacy("shape"))

@@ -10,6 +10,7 @@ from jirx.ops.operands import axis_of
 from jirx.ops.parameters import DType, Tensor
 from jirx.ops.registry import op
 from jirx.ops.spellings import Legacy
+from jirx.ops.static import canonical
 
 
 def _offsets(rows: int, columns: int) -> Tensor:
@@ -72,7 +73,7 @@ def triu(x: Tensor, diagonal: int = 0) -> Tensor:
 
 def _row_runs(firsts: np.ndarray, ends: np.ndarray, dtype: DType) -> Tensor:
     """Returns the rows and the columns of the elements from `firsts[i]` up to `ends[i]` in each row `i`."""
-    lengths = ends - firsts
+    lengths, dtype = ends - firsts, canonical(dtype)
     count = int(lengths.sum())
     rows = jnp.repeat(jnp.arange(len(lengths), dtype=dtype), lengths, total_repeat_length=count)
     shifts = jnp.asarray(ends - lengths.cumsum(), dtype)

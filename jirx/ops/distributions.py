@@ -169,6 +169,7 @@ def randint(
     shape: Ints, low: int, high: int, dtype: DType = INT64, seed: int = 0, *, key: Key = None
 ) -> Tensor:
     """Draws integers evenly from `[low, high)`."""
+    dtype = canonical(dtype)
     if not jnp.iinfo(dtype).min <= low < high <= jnp.iinfo(dtype).max:
         raise InputError(f"[{low}, {high}) is not a range of {dtype} with a number in it")
     return jax.random.randint(_key_for(seed, key), shape, low, high, dtype)
@@ -183,7 +184,8 @@ def random_(x: Tensor, from_: int, to: int, *, key: Key = None) -> Tensor:
 @op
 def randperm(n: int, dtype: DType = INT64, seed: int = 0, *, key: Key = None) -> Tensor:
     """Returns the numbers below `n` in a random order."""
-    return jax.random.permutation(_key_for(seed, key), jnp.arange(n, dtype=jnp.int32)).astype(dtype)
+    order = jax.random.permutation(_key_for(seed, key), jnp.arange(n, dtype=jnp.int32))
+    return order.astype(canonical(dtype))
 
 
 @op(Legacy("shuffle_batch", "Out ShuffleIdx SeedOut"))

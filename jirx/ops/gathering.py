@@ -66,7 +66,7 @@ def along_axis(arr: Tensor, indices: Tensor, axis: int) -> tuple[Tensor, ...]:
     """Returns an index for each axis of `arr`: `indices` for `axis`, and their own position for the rest."""
     if indices.ndim != arr.ndim:
         raise InputError(f"indices of shape {list(indices.shape)} do not suit shape {list(arr.shape)}")
-    positions = list(jnp.indices(indices.shape, jnp.int32, sparse=True))
+    positions = [lax.broadcasted_iota(jnp.int32, indices.shape, other) for other in range(arr.ndim)]
     for other, (count, size) in enumerate(zip(indices.shape, arr.shape, strict=True)):
         if other == axis:
             positions[other] = checked_index(indices, size)

@@ -6,7 +6,6 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import lax
 
 from jirx.errors import InputError
@@ -104,7 +103,7 @@ def split(x: Tensor, sections: Ints, axis: int = 0) -> list[Tensor]:
     if sections.count(-1) > 1 or is_negative or sum(sizes) != x.shape[axis]:
         raise InputError(f"sections {list(sections)} do not divide size {x.shape[axis]}")
     if is_static(x):
-        return list(np.split(x, list(itertools.accumulate(sizes[:-1])), axis))
+        return namespace(x).split(x, list(itertools.accumulate(sizes[:-1])), axis)
     return list(lax.split(x, sizes, axis))
 
 

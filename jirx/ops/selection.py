@@ -163,7 +163,7 @@ def unique(
     values come in the order in which they first appear, and the inverse is always given.
     """
     along = _only_axis(axis, x.ndim)
-    values, groups = _distinct(x, along, "ascending" if is_sorted else "as they appear", dtype)
+    values, groups = _distinct(x, along, "ascending" if is_sorted else "as they appear", canonical(dtype))
     return (
         trimmed(values, groups.total, along or 0),
         trimmed(groups.firsts, groups.total) if return_index else None,
@@ -185,7 +185,7 @@ def unique_consecutive(
     Also returns, or else None, the run that each entry is in and the length of each run.
     """
     along = _only_axis(axis, x.ndim)
-    values, groups = _distinct(x, along, "consecutive", dtype)
+    values, groups = _distinct(x, along, "consecutive", canonical(dtype))
     return (
         trimmed(values, groups.total, along or 0),
         groups.of_entry if return_inverse else None,

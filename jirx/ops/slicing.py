@@ -8,7 +8,6 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import lax
 from jax.core import max_dim, min_dim
 
@@ -20,7 +19,7 @@ from jirx.ops.parameters import Indices, Ints, Tensor
 from jirx.ops.positions import checked_index
 from jirx.ops.registry import op
 from jirx.ops.spellings import Legacy
-from jirx.ops.static import concrete, is_static, to_jax_array
+from jirx.ops.static import concrete, is_static, namespace, to_jax_array
 
 # Exporters write an open bound as this or something larger.
 _OPEN = 2**31 - 1
@@ -117,7 +116,7 @@ def _corner(spans: list[_Span]) -> list[Tensor]:
 
 def _flipped(x: Tensor, spans: list[_Span]) -> Tensor:
     axes = [axis for axis, span in enumerate(spans) if span.backwards]
-    return (np.flip(x, axes) if is_static(x) else lax.rev(x, axes)) if axes else x  # type: ignore[return-value]
+    return namespace(x).flip(x, axes) if axes else x
 
 
 def _read(x: Any, spans: list[_Span]) -> Tensor:

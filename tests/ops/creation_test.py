@@ -1,3 +1,5 @@
+import warnings
+
 import jax
 import numpy as np
 import paddle
@@ -45,6 +47,19 @@ class FillTest(PaddleTestCase):
 
     def test_the_largest_int64_survives_being_stored_as_a_double(self):
         self.assertEqual(ops.full([], float(2**63 - 1), "int64"), 2**63 - 1)
+
+    def test_default_dtypes_follow_the_mode_of_the_caller(self):
+        def defaults(x, key):
+            return [
+                ops.sequence_mask(x, 2),
+                ops.tril_indices(2, 2),
+                ops.randint([2], 0, 5, key=key),
+                ops.randperm(3, key=key),
+            ]
+
+        with warnings.catch_warnings(action="error"):
+            results = jax.eval_shape(defaults, np.int32([1]), jax.random.key(0))
+        self.assertEqual({y.dtype.name for y in results}, {"int32"})
 
     def test_a_value_that_needs_x64_is_not_wrapped(self):
         with self.assertRaisesRegex(jirx.InputError, "enable_x64"):

@@ -37,6 +37,15 @@ class GatheringTest(PaddleTestCase):
         self.assertEqual(ops.gather_nd(x[:0], np.zeros((0, 1), "int32")).shape, (0, 3))
         self.assert_close(ops.gather_nd(x, np.zeros((2, 0), "int32")), np.stack([x, x]))
 
+    def test_the_batch_may_be_symbolic(self):
+        def function(x, index):
+            return ops.put_along_axis(x, index, -ops.take_along_axis(x, index, 1), 1)
+
+        x, index = np.float32([[1, 2], [3, 4]]), np.int32([[1], [0]])
+        specs = jax.export.symbolic_args_specs((x, index), "b, _")
+        exported = jax.export.export(jax.jit(function))(*specs)
+        self.assert_close(exported.call(x, index), np.float32([[1, -2], [-3, 4]]))
+
     def test_selects(self):
         def selects(x, y, value, rows):
             return [

@@ -8,8 +8,6 @@ from paddle.static import setitem
 
 import jirx
 from jirx import ops
-from jirx.transforms.bounds import unstack_bounds
-from jirx.transforms.rewriting import rewrite
 from tests.reference import PaddleTestCase, export_function
 
 OPEN = 2**31 - 1
@@ -108,8 +106,7 @@ class MovingBoundsTest(PaddleTestCase):
 
         inputs = self.normal(3, 4, 5), self.normal(5), np.int64(-2)
         model = self.check("slice set_value_with_tensor", function, *inputs)
-        unstacked = model.transform(lambda program: rewrite(program, unstack_bounds))
-        traced = str(jax.make_jaxpr(unstacked)(*inputs))
+        traced = str(jax.make_jaxpr(model)(*inputs))
         self.assertIn("dynamic_slice", traced)
         self.assertIn("dynamic_update_slice", traced)
         for bad in (4, -5):

@@ -7,7 +7,7 @@ from jirx.formats.legacy.node import Node, translates
 from jirx.ops.creation import LEGACY_SHAPE, LEGACY_VALUES
 from jirx.ops.spellings import Legacy
 
-_BOUNDS = {
+_BOUNDS: dict[str, Any] = {
     "starts": "StartsTensor StartsTensorList starts",
     "ends": "EndsTensor EndsTensorList ends",
     "strides": "StridesTensor StridesTensorList strides",
