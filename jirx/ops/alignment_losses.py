@@ -10,7 +10,8 @@ from jax import lax
 from jirx.errors import InputError
 from jirx.ops import faults
 from jirx.ops.classification_losses import require_labels
-from jirx.ops.data_formats import require_rank, widened
+from jirx.ops.data_formats import require_rank
+from jirx.ops.operands import widened
 from jirx.ops.parameters import Tensor
 from jirx.ops.registry import op
 from jirx.ops.spellings import Legacy

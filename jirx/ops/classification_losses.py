@@ -9,7 +9,8 @@ from jax import lax
 
 from jirx.errors import InputError
 from jirx.ops import faults
-from jirx.ops.data_formats import require_choice, require_rank, take, widened
+from jirx.ops.data_formats import require_choice, require_rank, take
+from jirx.ops.operands import axis_of, widened
 from jirx.ops.parameters import Tensor
 from jirx.ops.probabilities import log_softmax
 from jirx.ops.registry import op
@@ -47,8 +48,7 @@ def _log(probabilities: Tensor) -> Tensor:
 
 
 def _cross_entropy(logs: Tensor, label: Tensor, soft_label: bool, ignore_index: int, axis: int) -> Tensor:
-    if not -logs.ndim <= axis < logs.ndim:
-        raise InputError(f"axis {axis} is out of range for shape {logs.shape}")
+    axis = axis_of(axis, logs.ndim)
     if not soft_label:
         return jnp.where(_is_label(logs, label, axis, ignore_index), -logs, 0).sum(axis, keepdims=True)
     if label.shape != logs.shape:

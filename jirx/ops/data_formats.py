@@ -1,4 +1,4 @@
-"""Where the channels and the spatial axes of a batch of images are, and the dtype in which to sum them."""
+"""Where the channels and the spatial axes of a batch of images are."""
 
 import functools
 from typing import Any
@@ -52,11 +52,6 @@ def per_channel(vector: Tensor, x: Tensor, axis: int) -> Tensor:
     if vector.size != x.shape[axis]:
         raise InputError(f"expected a number for each of {x.shape[axis]} channels, not shape {vector.shape}")
     return lax.broadcast_in_dim(vector.reshape(x.shape[axis]).astype(x.dtype), x.shape, (axis,))
-
-
-def widened(x: Tensor) -> Tensor:
-    """Casts to float32 unless the dtype is wider. Sums in half precision lose too much."""
-    return x if x.dtype in (np.float32, np.float64) else x.astype(np.float32)
 
 
 def positions(count: Any, dtype: Any = np.int32) -> Any:

@@ -11,7 +11,8 @@ import numpy as np
 from jax import lax
 
 from jirx.errors import InputError
-from jirx.ops.data_formats import require_choice, require_rank, take, widened
+from jirx.ops.data_formats import require_choice, require_rank, take
+from jirx.ops.operands import widened
 from jirx.ops.parameters import Ints, Tensor
 from jirx.ops.registry import op
 from jirx.ops.spellings import Legacy

@@ -3,6 +3,7 @@
 import dataclasses
 import fractions
 import functools
+import math
 import operator
 from typing import Any
 
@@ -10,15 +11,15 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jirx.errors import InputError
-from jirx.ops.data_formats import along, positions, require_choice, require_rank, spatial_axes, take, widened
+from jirx.errors import InputError, NotStaticError
+from jirx.ops.data_formats import along, positions, require_choice, require_rank, spatial_axes, take
+from jirx.ops.operands import floating, widened
 from jirx.ops.parameters import Floats, Ints, Tensor
 from jirx.ops.registry import OpDef, op
 from jirx.ops.spellings import Legacy
 from jirx.ops.static import namespace
 
 _RANKS = {"nearest": (4, 5), "linear": (3,), "bilinear": (4,), "bicubic": (4,), "trilinear": (5,)}
-_CUBIC_SHARPNESS = -0.75
 
 
 @dataclasses.dataclass(frozen=True)
@@ -31,16 +32,18 @@ class _Resize:
     scale: float
     align_corners: bool
 
-    def sources(self, dtype: Any, half_pixel: bool) -> Any:
-        """The place on the input axis of each output cell, rounded as in Paddle's kernels."""
+    def step(self, dtype: Any) -> Any:
+        """How far apart on the input axis the output cells are, rounded as in Paddle's kernels."""
         static = isinstance(self.size, int) and isinstance(self.count, int)
         xp = np if static else jnp
         size, count = (xp.asarray(n).astype(dtype) for n in (self.size, self.count))
         if self.align_corners:
-            step = (size - 1) / xp.maximum(count - 1, 1)
-        else:
-            step = dtype.type(1 / self.scale) if self.scale else size / count
-        cells = positions(self.count, dtype)
+            return (size - 1) / xp.maximum(count - 1, 1) * (self.count != 1)
+        return dtype.type(1 / self.scale) if self.scale else size / count
+
+    def sources(self, dtype: Any, half_pixel: bool) -> Any:
+        """The place on the input axis of each output cell."""
+        cells, step = positions(self.count, dtype), self.step(dtype)
         return (cells + 0.5) * step - 0.5 if half_pixel else cells * step
 
     def factor(self) -> int | None:
@@ -85,17 +88,36 @@ def _linear(x: Tensor, resize: _Resize, align_mode: int) -> Tensor:
     return _blend(x, resize.axis, first, [1 - fraction, fraction])
 
 
+def _cubic_kernel(distance: Any, sharpness: float) -> Any:
+    """Keys' cubic convolution kernel, which is zero from a distance of 2 on."""
+    near = ((sharpness + 2) * distance - (sharpness + 3)) * distance**2 + 1
+    far = sharpness * (distance - 1) * (distance - 2) ** 2
+    return namespace(distance).where(distance < 1, near, far * (distance < 2))
+
+
 def _cubic(x: Tensor, resize: _Resize) -> Tensor:
-    def near(distance: Any) -> Any:
-        return ((_CUBIC_SHARPNESS + 2) * distance - (_CUBIC_SHARPNESS + 3)) * distance**2 + 1
-
-    def far(distance: Any) -> Any:
-        return _CUBIC_SHARPNESS * (distance - 1) * (distance - 2) ** 2
-
     sources = resize.sources(x.dtype, half_pixel=not resize.align_corners)
     second = namespace(sources).floor(sources)
-    t = sources - second
-    return _blend(x, resize.axis, second - 1, [far(1 + t), near(t), near(1 - t), far(2 - t)])
+    weights = [_cubic_kernel(abs(sources - second - offset), -0.75) for offset in (-1, 0, 1, 2)]
+    return _blend(x, resize.axis, second - 1, weights)
+
+
+def _antialiased(x: Tensor, resize: _Resize, is_cubic: bool) -> Tensor:
+    """Filters with a kernel that is stretched to cover all the cells that a shrunken one stands for."""
+    step = resize.step(x.dtype)
+    if not isinstance(resize.size, int) or not isinstance(resize.count, int):
+        raise NotStaticError("the width of an antialiasing filter needs sizes that are not symbolic")
+    stretch = max(step, 1)
+    radius = stretch * (2 if is_cubic else 1)
+    centres = ((np.arange(resize.count, dtype=x.dtype) + 0.5) * step)[:, None]
+    cells = np.maximum(centres - radius + 0.5, 0).astype(np.int32) + positions(2 * math.ceil(radius) + 1)
+    distance = abs(cells + 0.5 - centres) / stretch
+    weights = (_cubic_kernel(distance, -0.5) if is_cubic else np.maximum(1 - distance, 0)) * (
+        cells < resize.size
+    )
+    weights = (weights / weights.sum(1, keepdims=True)).astype(x.dtype)
+    trailing = (1,) * (x.ndim - resize.axis - 1)
+    return (take(x, cells, resize.axis) * weights.reshape(weights.shape + trailing)).sum(resize.axis + 1)
 
 
 def _scaled(size: Any, scale: float) -> Any:
@@ -126,8 +148,8 @@ _ARGUMENTS = """
     """
 
 
-def _define(method: str, summary: str) -> OpDef:
-    """Registers one of the five ops, which share a signature."""
+def _define(method: str, summary: str, antialias: bool = False) -> OpDef:
+    """Registers one of the ops, which all share a signature."""
 
     def interpolate(
         x: Tensor,
@@ -144,7 +166,7 @@ def _define(method: str, summary: str) -> OpDef:
         align_mode: int = 1,
         step_from_sizes: bool = False,
     ) -> Tensor:
-        require_choice("interp_method", interp_method, *_RANKS)
+        require_choice("interp_method", interp_method, *(("bilinear", "bicubic") if antialias else _RANKS))
         require_choice("align_mode", align_mode, 0, 1)
         require_rank(x, *_RANKS[interp_method])
         axes = spatial_axes(x, data_format)
@@ -162,14 +184,20 @@ def _define(method: str, summary: str) -> OpDef:
         ]
         if interp_method == "nearest":
             return _nearest(x, resizes)
-        y = widened(x)
+        y = widened(floating(x))
         # The last axis is the dearest to gather along, so it goes before the others have grown.
         for resize in reversed(resizes):
-            y = _cubic(y, resize) if interp_method == "bicubic" else _linear(y, resize, align_mode)
+            if antialias:
+                y = _antialiased(y, resize, interp_method == "bicubic")
+            else:
+                y = _cubic(y, resize) if interp_method == "bicubic" else _linear(y, resize, align_mode)
         return y.astype(x.dtype)
 
-    name = interpolate.__name__ = interpolate.__qualname__ = f"{method}_interp"
+    name = "interp_antialias" if antialias else f"{method}_interp"
+    interpolate.__name__ = interpolate.__qualname__ = name
     interpolate.__doc__ = summary + _ARGUMENTS
+    if antialias:
+        return op(interpolate)
     sources: dict[str, Any] = {"scale_tensor": "Scale", "scale": "scale", "data_format": "data_layout"}
     fluid = Legacy(name, defaults={"step_from_sizes": True}, **sources)
     return op(Legacy(f"{name}_v2", **sources), fluid)(interpolate)
@@ -184,3 +212,6 @@ linear_interp = _define("linear", "Resizes signals by blending two cells." + _HA
 bilinear_interp = _define("bilinear", "Resizes images by blending 2 x 2 cells." + _HALF_PIXEL)
 trilinear_interp = _define("trilinear", "Resizes volumes by blending 2 x 2 x 2 cells." + _HALF_PIXEL)
 bicubic_interp = _define("bicubic", "Resizes images by cubic convolution of 4 x 4 cells, with A = -0.75.")
+interp_antialias = _define(
+    "bilinear", "Resizes images with Pillow's bilinear or bicubic filter.", antialias=True
+)

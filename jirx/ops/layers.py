@@ -1,15 +1,17 @@
-"""Dropout, embeddings and the bilinear layer."""
+"""Dropout, embeddings, and small layers with weights."""
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import lax
 
 from jirx.errors import InputError
 from jirx.ops import faults
-from jirx.ops.data_formats import require_choice, require_rank, take
+from jirx.ops.data_formats import positions, require_choice, require_rank, take
 from jirx.ops.parameters import Key, Scalar, Tensor
 from jirx.ops.registry import op, require_key
 from jirx.ops.spellings import Legacy
+from jirx.ops.static import namespace
 
 # How a table is stored, and how its gradient travels between machines.
 TABLE_PLACEMENT = (
@@ -84,12 +86,56 @@ def embedding(x: Tensor, weight: Tensor, padding_idx: int = -1, sparse: bool = F
     return rows
 
 
+# Paddle's name for an embedding whose table is stored by rows. Here every table is dense.
+sparse_weight_embedding = op(name="sparse_weight_embedding")(embedding.function)
+
+
 @op(Legacy("lookup_table", ignored=TABLE_PLACEMENT))
 def lookup_table(w: Tensor, ids: Tensor, is_sparse: bool = False, padding_idx: int = -1) -> Tensor:
     """Fluid's `embedding`, whose ids have a last axis of size 1 that the rows replace."""
     if ids.shape[-1:] != (1,):
         raise InputError(f"the last axis of the ids must have size 1, not shape {ids.shape}")
     return embedding(ids[..., 0], w, padding_idx)
+
+
+@op
+def lookup_table_dequant(w: Tensor, ids: Tensor, padding_idx: int = -1) -> Tensor:
+    """`lookup_table` on packed rows: a float32 minimum and maximum, then four 8-bit levels in each float."""
+    # The levels are moved as integers, because as floats they may be NaNs or subnormal.
+    rows = lookup_table(lax.bitcast_convert_type(w, np.uint32), ids, padding_idx=padding_idx)
+    low, high = jnp.split(lax.bitcast_convert_type(rows[..., :2], np.float32), 2, -1)
+    levels = lax.bitcast_convert_type(rows[..., 2:], np.uint8).reshape(*rows.shape[:-1], 4 * (w.shape[1] - 2))
+    return (high - low) / 256 * levels + low
+
+
+@op(Legacy("c_embedding", weight="W", x="Ids"))
+def c_embedding(weight: Tensor, x: Tensor, start_index: int = 0, vocab_size: int = -1) -> Tensor:
+    """Looks ids up in the part of a table that starts at row `start_index`. Other ids read as zeros."""
+    require_rank(weight, 2)
+    if vocab_size >= 0:
+        faults.require((x >= 0) & (x < vocab_size), f"an id is outside the vocabulary of {vocab_size}")
+    rows = x - start_index
+    return jnp.where(((rows >= 0) & (rows < weight.shape[0]))[..., None], take(weight, rows, 0), 0)
+
+
+@op
+def add_position_encoding(x: Tensor, alpha: float = 1.0, beta: float = 1.0) -> Tensor:
+    """Returns `alpha * x + beta * encoding`, for (batch, length, width): sines, then cosines."""
+    require_rank(x, 3)
+    half, odd = divmod(x.shape[2], 2)
+    if odd:
+        raise InputError(f"the width must be even, not {x.shape[2]}")
+    rates = np.logspace(0, -4, half) if half > 1 else np.full(half, 1e-4)
+    angles = positions(x.shape[1])[:, None] * rates
+    xp = namespace(angles)
+    return alpha * x + (beta * xp.concatenate([xp.sin(angles), xp.cos(angles)], 1)).astype(x.dtype)
+
+
+@op
+def batch_fc(input: Tensor, w: Tensor, bias: Tensor) -> Tensor:
+    """Applies its own linear layer to each slot: `out[s] = input[s] @ w[s] + bias[s]`."""
+    require_rank(input, 3)
+    return input @ w + bias[:, None]
 
 
 @op(Legacy("bilinear_tensor_product"))

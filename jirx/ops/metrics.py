@@ -1,4 +1,4 @@
-"""Measures of a classifier that programs compute beside their loss."""
+"""Measures of a model's predictions, which programs compute beside their loss."""
 
 import jax
 import jax.numpy as jnp
@@ -6,6 +6,7 @@ import numpy as np
 
 from jirx.errors import InputError
 from jirx.ops import faults
+from jirx.ops.classification_losses import require_labels
 from jirx.ops.data_formats import require_choice, require_rank
 from jirx.ops.parameters import Tensor
 from jirx.ops.registry import op
@@ -75,3 +76,15 @@ def auc(
     # Each positive outranks the negatives of the lower buckets, and ties with those of its own.
     wins = (positives * (jnp.cumsum(negatives) - negatives / 2)).sum()
     return wins / jnp.maximum(positives.sum() * negatives.sum(), 1), stat_pos, stat_neg
+
+
+@op(Legacy("mean_iou", "OutMeanIou OutWrong OutCorrect"))
+def mean_iou(predictions: Tensor, labels: Tensor, num_classes: int) -> tuple[Tensor, Tensor, Tensor]:
+    """Returns the mean intersection over union of the classes that occur, and each one's misses and hits."""
+    predictions, labels = predictions.ravel(), labels.ravel()
+    require_labels(jnp.concatenate([predictions, labels]), num_classes)
+    is_right, empty = (predictions == labels).astype(np.int32), jnp.zeros(num_classes, np.int32)
+    right = empty.at[labels].add(is_right)
+    wrong = empty.at[labels].add(1 - is_right).at[predictions].add(1 - is_right)
+    union = (right + wrong).astype(np.float32)
+    return (right / jnp.maximum(union, 1)).mean(where=union > 0), wrong, right

@@ -9,7 +9,8 @@ from jax import lax
 
 from jirx.errors import InputError
 from jirx.ops import pooling_windows
-from jirx.ops.data_formats import channel_axis, per_channel, require_rank, widened
+from jirx.ops.data_formats import channel_axis, per_channel, require_rank
+from jirx.ops.operands import widened
 from jirx.ops.parameters import Ints, Scalar, Tensor
 from jirx.ops.registry import op
 from jirx.ops.spellings import Legacy

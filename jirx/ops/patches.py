@@ -1,4 +1,6 @@
-"""Ops that move the cells of images between space, channels and time."""
+"""Ops that move the cells of images between space, channels and time, or take them patch by patch."""
+
+import itertools
 
 import jax
 import jax.numpy as jnp
@@ -6,8 +8,9 @@ import numpy as np
 from jax import lax
 
 from jirx.errors import InputError
-from jirx.ops.data_formats import channel_axis, is_channels_last, require_rank
+from jirx.ops.data_formats import channel_axis, is_channels_last, require_choice, require_rank
 from jirx.ops.parameters import Ints, Tensor
+from jirx.ops.pooling import pool2d
 from jirx.ops.registry import op
 
 
@@ -122,3 +125,39 @@ def fold(
     if (expected := jax.eval_shape(patches, images).shape) != x.shape:
         raise InputError(f"images of {list(output_sizes)} have patches of shape {expected}, not {x.shape}")
     return jax.linear_transpose(patches, images)(x)[0]
+
+
+@op
+def correlation(
+    input1: Tensor,
+    input2: Tensor,
+    pad_size: int = 0,
+    kernel_size: int = 1,
+    max_displacement: int = 0,
+    stride1: int = 1,
+    stride2: int = 1,
+    corr_type_multiply: int = 1,
+) -> Tensor:
+    """FlowNet's cost volume: the mean product of each patch of one image with displaced patches of another.
+
+    There is a channel for each displacement, in row-major order, from `-max_displacement` to
+    `max_displacement` in steps of `stride2`. The patches are `stride1` apart.
+    """
+    require_rank(input1, 4)
+    require_choice("corr_type_multiply", corr_type_multiply, 1)
+    if input1.shape != input2.shape or kernel_size % 2 == 0 or min(stride1, stride2) < 1:
+        raise InputError(
+            f"expected equal shapes, an odd kernel and positive strides, not {input1.shape}, {input2.shape}, "
+            f"{kernel_size}, {stride1} and {stride2}"
+        )
+    margin = pad_size - max_displacement
+    first = lax.pad(input1, input1.dtype.type(0), [(0, 0, 0)] * 2 + [(margin, margin, 0)] * 2)
+    second = lax.pad(input2, input2.dtype.type(0), [(0, 0, 0)] * 2 + [(pad_size, pad_size, 0)] * 2)
+    starts = range(max_displacement % stride2, 2 * max_displacement + 1, stride2)
+
+    def products(start: Tensor) -> Tensor:
+        zero = jnp.zeros_like(start[0])
+        return (first * lax.dynamic_slice(second, (zero, zero, *start), first.shape)).mean(1)
+
+    volume = lax.map(products, np.array(list(itertools.product(starts, starts)), np.int32)).swapaxes(0, 1)
+    return pool2d(volume, kernel_size, stride1, pooling_type="avg")

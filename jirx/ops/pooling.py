@@ -8,7 +8,8 @@ import numpy as np
 
 from jirx.errors import InputError
 from jirx.ops import pooling_windows
-from jirx.ops.data_formats import along, require_choice, require_rank, spatial_axes, widened
+from jirx.ops.data_formats import along, require_choice, require_rank, spatial_axes
+from jirx.ops.operands import floating, widened
 from jirx.ops.parameters import Ints, Tensor
 from jirx.ops.pooling_windows import Sliding, Windows
 from jirx.ops.registry import op
@@ -65,7 +66,7 @@ def _window_sums(x: Tensor, windows: Sequence[Windows]) -> Tensor:
 
 
 def _window_means(x: Tensor, windows: Sequence[Windows], exclusive: bool) -> Tensor:
-    sums = _window_sums(widened(x), windows)
+    sums = _window_sums(widened(floating(x)), windows)
     cells = math.prod(along(w.cells(exclusive), w.axis, x.ndim) for w in windows)
     if isinstance(cells, np.ndarray) and cells.min() == cells.max():
         cells = cells.max()
@@ -162,3 +163,18 @@ def lp_pool2d(
     power = int(norm_type) if norm_type.is_integer() else norm_type
     sums = _window_sums(widened(x) ** power, windows)
     return (jax.lax.sqrt(sums) if power == 2 else sums ** (1 / power)).astype(x.dtype)
+
+
+@op
+def spp(x: Tensor, pyramid_height: int, pooling_type: str = "max") -> Tensor:
+    """Spatial pyramid pooling: joins the flattened pools of each image into 1 x 1, 2 x 2, 4 x 4... bins."""
+    require_rank(x, 4)
+    levels = []
+    for bins in (2**level for level in range(pyramid_height)):
+        windows = []
+        for axis in (2, 3):
+            length = -(-x.shape[axis] // bins)
+            padding = (length * bins - x.shape[axis] + 1) // 2
+            windows.append(Sliding(axis, x.shape[axis], bins, length, length, padding))
+        levels.append(_pool(x, windows, pooling_type, True).reshape(x.shape[0], x.shape[1] * bins * bins))
+    return jax.lax.concatenate(levels, 1)

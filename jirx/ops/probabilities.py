@@ -9,7 +9,7 @@ import numpy as np
 from jax import lax
 
 from jirx.errors import InputError
-from jirx.ops.data_formats import widened
+from jirx.ops.operands import axis_of, widened
 from jirx.ops.parameters import Key, Tensor
 from jirx.ops.registry import op, require_key
 from jirx.ops.spellings import Legacy
@@ -50,10 +50,8 @@ def _log_softmax_jvp(axis: int, primals: Any, tangents: Any) -> tuple[Tensor, Te
 
 def _along_axis(function: Any, x: Tensor, axis: int) -> Tensor:
     """Applies a function in at least float32. A 0-d tensor counts as a vector of one element."""
-    rank = max(x.ndim, 1)
-    if not -rank <= axis < rank:
-        raise InputError(f"axis {axis} is out of range for shape {x.shape}")
-    return function(widened(x).reshape(x.shape or 1), axis % rank).reshape(x.shape).astype(x.dtype)
+    y = function(widened(x).reshape(x.shape or 1), axis_of(axis, x.ndim))
+    return y.reshape(x.shape).astype(x.dtype)
 
 
 @op(Legacy("softmax", ignored="data_format"))
