@@ -89,14 +89,13 @@ class OpDef:
         if self.folds and not any(isinstance(leaf, jax.Array) for leaf in jax.tree.leaves(arguments)):
             with np.errstate(all="ignore"):
                 return jax.tree.map(_keep_static, self.function(**arguments))
-        for name, argument in arguments.items():
-            kind = self.parameters[name].kind
-            if argument is None:
-                continue
-            if kind in (Tensor, Tensors):
-                arguments[name] = jax.tree.map(to_jax_array, argument)
-            elif kind == DType:
-                arguments[name] = canonical(argument)
+        for name, parameter in self.parameters.items():
+            if parameter.kind in (Tensor, Tensors) and name in arguments:
+                arguments[name] = jax.tree.map(to_jax_array, arguments[name])
+            elif parameter.kind == DType and isinstance(
+                dtype := arguments.get(name, parameter.default), np.dtype
+            ):
+                arguments[name] = canonical(dtype)
         if collector := faults.collector():
             collector.op = f"{self.name} in {location}" if location else self.name
         with _full_precision():
