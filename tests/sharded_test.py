@@ -16,7 +16,7 @@ from paddle import nn
 import jirx
 import jirx.nnx
 from jirx import ops
-from jirx.distributed import ProcessMesh, Replicate, Shard, placements, shard_tensor
+from jirx.distributed import Partial, ProcessMesh, Replicate, Shard, placements, shard_tensor
 from tests.distributed.helpers import collectives, grid, layout
 from tests.reference import PaddleTestCase, export_layer, run_saved, static_mode
 
@@ -274,6 +274,27 @@ class InferenceTest(PaddleTestCase):
         sharded.replace(params=tuned.params).save(prefix := self.folder() / "tuned")
         (expected,) = run_saved(f"{prefix}.json", f"{prefix}.pdiparams", [x])
         self.assert_close(tuned(x), expected)
+
+    def test_first_use_may_be_inside_a_transform(self):
+        model, xs = mlp().replace(params=mlp().params), self.normal(2, 8, 8)
+        sharded = model.shard(SQUARE, tensor_parallel="mp")
+        self.assert_close(jax.jit(jax.vmap(sharded))(xs)[1], model(xs[1]))
+        self.assert_close(
+            jax.grad(lambda x: sharded(x).sum())(xs[0]), jax.grad(lambda x: model(x).sum())(xs[0])
+        )
+
+    def test_inputs_may_lie_anywhere(self):
+        sharded, x = mlp().shard(grid()), self.normal(4, 8)
+        for given in (jax.device_put(x, jax.devices()[7]), shard_tensor(x, grid(), [Partial(), Shard(1)])):
+            self.assert_close(sharded(given), mlp()(x))
+
+    def test_fault_on_one_device_raises(self):
+        def lookup(ids):
+            return ops.embedding(ids, jirx.parameter("table", (4, 2), init=1.0))
+
+        sharded = jirx.build(lookup, ids=jirx.TensorType((None,), "int64")).shard(LINE)
+        with self.assertRaisesRegex(jirx.InputError, "embedding"):
+            sharded([0, 0, 0, 0, 0, 0, 0, 4])
 
     def test_report(self):
         report = mlp().shard(SQUARE, tensor_parallel="mp").report(self.normal(8, 8), values=True)

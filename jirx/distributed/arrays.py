@@ -50,8 +50,7 @@ def reshard(dist_tensor: Any, mesh: AnyMesh, placements: Layout) -> jax.Array:
     x = dist_tensor if isinstance(dist_tensor, jax.Array) else np.asarray(dist_tensor)
     spec = to_spec(placements, as_jax_mesh(mesh).shape, x.shape, f"a tensor of shape {x.shape}")
     sharding = NamedSharding(as_jax_mesh(mesh, AxisType.Explicit if spec.unreduced else None), spec)
-    if isinstance(x, jax.Array) and (now := jax.typeof(x).sharding.spec).unreduced:
-        x = jax.sharding.reshard(x, _sharding_of(x).update(spec=now.update(unreduced=frozenset())))
+    x = summed(x)
     if not spec.unreduced:
         return put(x, sharding)
     if isinstance(x, jax.core.Tracer):
@@ -62,9 +61,14 @@ def reshard(dist_tensor: Any, mesh: AnyMesh, placements: Layout) -> jax.Array:
 
 def unshard_dtensor(dist_tensor: jax.Array) -> jax.Array:
     """Returns the tensor whole on every device of its mesh, so that each process can read it."""
-    sharding = _sharding_of(dist_tensor)
-    whole = sharding.update(spec=PartitionSpec())
-    return jax.sharding.reshard(dist_tensor, whole) if sharding.spec.unreduced else put(dist_tensor, whole)
+    return put(summed(dist_tensor), _sharding_of(dist_tensor).update(spec=PartitionSpec()))
+
+
+def summed(x: Any) -> Any:
+    """Adds up the parts of a Partial array, and returns anything else as it is."""
+    if not isinstance(x, jax.Array) or not (spec := jax.typeof(x).sharding.spec).unreduced:
+        return x
+    return jax.sharding.reshard(x, _sharding_of(x).update(spec=spec.update(unreduced=frozenset())))
 
 
 def placements(array: jax.Array) -> list[Placement]:
@@ -76,12 +80,16 @@ def placements(array: jax.Array) -> list[Placement]:
 
 
 def put(x: Any, sharding: NamedSharding) -> jax.Array:
-    """Moves a host array, a JAX array or a tracer to `sharding`, with no whole copy on one device."""
+    """Moves a host array, a JAX array or a tracer to `sharding`, with no whole copy on one device.
+
+    An array gives an array even inside a trace, so the result may be cached.
+    """
     if isinstance(x, jax.core.Tracer):
         impose = jax.sharding.reshard if sharding.mesh.explicit_axes else jax.lax.with_sharding_constraint
         return impose(x, sharding)
     if isinstance(x, jax.Array):
-        return jax.device_put(x, sharding)
+        with jax.core.eval_context():
+            return jax.device_put(x, sharding)
     carried = x.astype(jax.dtypes.canonicalize_dtype(x.dtype), copy=False)
     if x.dtype.kind in "iu" and carried.dtype != x.dtype and not np.array_equal(carried, x):
         raise InputError(f"the tensor holds numbers that do not fit {carried.dtype}: use jax.enable_x64")

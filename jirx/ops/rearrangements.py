@@ -12,6 +12,7 @@ from jax.sharding import NamedSharding
 
 from jirx.distributed import rules
 from jirx.distributed.placement import AxisSizes, Splits, spec_of, splits_of
+from jirx.errors import InputError
 from jirx.ops.linear import LinearMap, LinearPrimitive
 
 
@@ -120,8 +121,11 @@ def _keeping_layout(
     splits = splits_of(sharding.spec, x.ndim)
     if not any(splits[dim] for dim in dims):
         return function(x, *fixed)
-    axes = tuple(axis for axis in sharding.mesh.explicit_axes if axis not in sharding.spec.unreduced)
-    return jax.sharding.auto_axes(function, axes=axes, out_sharding=sharding)(x, *fixed)
+    if sharding.spec.unreduced:
+        raise InputError("JAX cannot move the elements of a Partial tensor between devices: reshard it first")
+    return jax.sharding.auto_axes(function, axes=sharding.mesh.explicit_axes, out_sharding=sharding)(
+        x, *fixed
+    )
 
 
 class RearrangingPrimitive(LinearPrimitive):

@@ -1,7 +1,9 @@
 """Turns a program into StableHLO, with symbolic sizes, through `jax.export`."""
 
+import bisect
+import functools
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -10,9 +12,10 @@ from jirx import ir
 from jirx.errors import InputError
 from jirx.transforms.lowering import Arrays, Lowered
 
-# What is assumed of symbolic sizes, in turn until the program takes it: their least value, and a factor of
-# those of an image. A pooling window needs room, and a feature pyramid adds up maps of halved sizes.
-_ASSUMPTIONS = ((1, 1), (8, 1), (32, 1), (1, 32))
+# A pooling window needs room, so a symbolic size may need a least value. This is the largest that is tried.
+_LARGEST_BOUND = 128
+# A feature pyramid halves an image up to five times, and adds the halves to the larger maps.
+_IMAGE_FACTOR = 32
 _SYMBOL = re.compile(r"\b[A-Za-z]\w*\b(?!\()")
 _ADVICE = (
     "Ops must suit every value of a symbolic size. Fix that size, or say more about it, as in "
@@ -37,8 +40,8 @@ def export(
     be one string, or an array or ShapeDtypeStruct. By default a size is the program's, and an open one is `b`
     in the first dimension and `d1`, `d2`... in the others, shared between inputs.
 
-    If the program cannot take every size, symbols past the first dimension are required to be at least 8, or
-    else 32. Failing that, the default sizes of an image are multiples of 32. Each call checks its sizes.
+    If the program cannot take every size, symbols past the first dimension get the least lower bound that it
+    needs. Failing that, the default sizes of an image are multiples of 32. Calls check their sizes.
 
     Args:
       lowered: The program.
@@ -62,37 +65,50 @@ def export(
     def paddle_program(*arrays: Any) -> Any:
         return step(params, state, *arrays)[0]
 
-    def attempt(shapes: dict[str, str], least: int) -> jax.export.Exported:
+    # Equal symbols need the same scope, or the trace that succeeded would be made again.
+    @functools.cache
+    def arguments(least: int = 1, image_factor: int = 1) -> list[Any]:
+        shapes = _shapes(program, given, image_factor)
         bounds = [f"{symbol} >= {least}" for symbol in _inner_symbols(shapes) if least > 1]
         scope = jax.export.SymbolicScope([*constraints, *bounds])
         types = [_type_of(name, shape, given.get(name), program, scope) for name, shape in shapes.items()]
-        types += [] if key is None else [_abstract(key)]
-        with jax.enable_x64(True):
-            if embed_weights:
-                return jax.export.export(jax.jit(paddle_program), platforms=platforms)(*types)
-            held = jax.tree.map(_abstract, (params, state))
-            return jax.export.export(jax.jit(step), platforms=platforms)(*held, *types)
+        everything = [*([] if embed_weights else (params, state)), *types, *([] if key is None else [key])]
+        return jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype), everything)
 
-    free, errors = _shapes(program, given, 1), []
-    for least, factor in _ASSUMPTIONS if _inner_symbols(free) else _ASSUMPTIONS[:1]:
+    function = jax.jit(paddle_program if embed_weights else step)
+
+    def traces(**assumed: int) -> bool:
         try:
-            return attempt(_shapes(program, given, factor), least)
+            function.eval_shape(*arguments(**assumed))
+        except InputError:
+            return False
+        return True
+
+    shapes = _shapes(program, given, 1)
+    with jax.enable_x64(True):
+        assumed = _weakest_assumption(traces) if _inner_symbols(shapes) else {}
+        try:
+            return jax.export.export(function, platforms=platforms)(*arguments(**assumed))
         except InputError as error:
-            errors.append(error)
-    if any(map(_SYMBOL.search, free.values())):
-        errors[-1].add_note(_ADVICE)
-    raise errors[-1]
+            if any(map(_SYMBOL.search, shapes.values())):
+                error.add_note(_ADVICE)
+            raise
+
+
+def _weakest_assumption(traces: Callable[..., bool]) -> dict[str, int]:
+    """Finds the least that must be known of symbolic sizes for the program to trace."""
+    if traces():
+        return {}
+    if not traces(least=_LARGEST_BOUND):
+        return {"image_factor": _IMAGE_FACTOR}
+    return {"least": bisect.bisect_left(range(_LARGEST_BOUND), True, 2, key=lambda n: traces(least=n))}
 
 
 def _inner_symbols(shapes: dict[str, str]) -> list[str]:
     """Names the symbols that no first dimension holds."""
     parts = [shape.partition(",") for shape in shapes.values()]
-    first, rest = ({name for part in parts for name in _SYMBOL.findall(part[i])} for i in (0, 2))
-    return sorted(rest - first)
-
-
-def _abstract(x: Any) -> jax.ShapeDtypeStruct:
-    return jax.ShapeDtypeStruct(x.shape, x.dtype)
+    in_first = {name for first, _, _ in parts for name in _SYMBOL.findall(first)}
+    return sorted({name for _, _, rest in parts for name in _SYMBOL.findall(rest)} - in_first)
 
 
 def _by_name(program: ir.Program, args: Sequence[Any], kwargs: dict[str, Any]) -> dict[str, Any]:
@@ -106,13 +122,13 @@ def _by_name(program: ir.Program, args: Sequence[Any], kwargs: dict[str, Any]) -
     return dict(zip(names, args, strict=False)) | kwargs
 
 
-def _shapes(program: ir.Program, given: dict[str, Any], image_multiple: int) -> dict[str, str]:
+def _shapes(program: ir.Program, given: dict[str, Any], image_factor: int) -> dict[str, str]:
     """Spells each input's shape as `jax.export.symbolic_shape` reads it."""
     shapes = {}
     for name, value in program.inputs.items():
         if not isinstance(type := value.type, ir.TensorType) or type.ragged:
             raise InputError(f"input {name!r} is ragged, and StableHLO takes only dense tensors")
-        factor = f"{image_multiple}*" if type.rank == 4 and image_multiple > 1 else ""
+        factor = f"{image_factor}*" if type.rank == 4 and image_factor > 1 else ""
         defaults = [
             size if size is not None else f"{factor}d{i}" if i else "b" for i, size in enumerate(type.shape)
         ]

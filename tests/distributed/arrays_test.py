@@ -111,6 +111,8 @@ class ArraysTest(parameterized.TestCase):
         y = jirx.ops.roll(jirx.ops.reshape(x, [2, 4]), 1, 1)
         self.assertEqual(placements(y), [Partial(), Shard(0)])
         np.testing.assert_array_equal(unshard_dtensor(y), np.roll(X.reshape(2, 4), 1, 1))
+        with self.assertRaisesRegex(jirx.InputError, "reshard it first"):
+            jirx.ops.roll(x, 1, 0)
 
     @parameterized.parameters(
         (5, layout("x"), "size 5, which does not divide"),

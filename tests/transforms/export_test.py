@@ -102,7 +102,7 @@ class ExportTest(PaddleTestCase):
         model = jirx.build(lambda x: ops.pool2d(x, kernel_size=[2, 2], strides=[2, 2]), x=image)
         exported, x = model.export(x="n, 1, 2, w"), self.normal(1, 1, 2, 9)
         self.assert_close(exported.call(x), model(x))
-        with self.assertRaisesRegex(ValueError, "w >= 8"):
+        with self.assertRaisesRegex(ValueError, "w >= 2"):
             exported.call(x[..., :1])
 
     def test_constraints_are_checked_by_each_call(self):

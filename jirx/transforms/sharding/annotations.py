@@ -40,7 +40,7 @@ def recorded_layouts(program: ir.Program, mesh: Mesh) -> dict[ir.Value, Splits]:
             "the program's annotations put its values on different sets of processes, as a pipeline does, "
             "but XLA runs a program on one: pass annotations=False"
         )
-    layouts = {}
+    layouts: dict[ir.Value, Splits] = {}
     for value, found in distributions.items():
         splits = tuple((found.axis_names[axis],) if axis >= 0 else () for axis in found.dims_mapping)
         if missing := {axis for axes in splits for axis in axes} - set(mesh.axis_names):

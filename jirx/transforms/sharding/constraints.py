@@ -61,7 +61,7 @@ def impose_plan(program: ir.Program, plan: Plan) -> ir.Program:
         return MeshLayout(plan.mesh, splits)
 
     for op in program.ops:
-        if op.name == "data":
+        if op.name == "data" and op["name"] in plan.inputs:
             ops += _with_constraints(op, {op.result: on_mesh(plan.inputs[op["name"]])})
         elif op.name == "parameter" and (kept := plan.stored.get(op["name"])) is not None:
             read, keep = _with_constraints(op, {op.result: on_mesh(kept)})

@@ -7,8 +7,8 @@ import jax
 from jax.sharding import AbstractMesh, Mesh, NamedSharding
 
 from jirx import ir
-from jirx.distributed.arrays import put
-from jirx.distributed.placement import Splits, spec_of
+from jirx.distributed.arrays import put, summed
+from jirx.distributed.placement import Splits, spec_of, splits_of
 from jirx.ops.static import is_direct_call
 from jirx.transforms.lowering import Lowered
 from jirx.transforms.pipeline import optimize
@@ -25,40 +25,54 @@ class ShardedLowered(Lowered):
 
     def run(self, weights: list[Any], inputs: list[Any], key: jax.Array | None) -> tuple[Any, dict[str, Any]]:
         mesh = self.plan.mesh
-        self.check(inputs)
         outer = explicit_form(mesh, inputs)
         if outer is None:
             return super().run(weights, self._placed(inputs), key)
+        arguments = jax.tree.map(summed, (weights, inputs, key))
         with jax.sharding.use_abstract_mesh(mesh.abstract_mesh):
-            weights, inputs, key = jax.tree.map(lambda x: retyped(x, mesh), (weights, inputs, key))
-            outputs, updates = super().run(weights, self._placed(inputs), key)
-        leaves, structure = jax.tree.flatten(outputs)
-        names = list(self.program.outputs) if len(leaves) == len(self.program.outputs) else [""] * len(leaves)
-        leaves = [
-            retyped(y, outer, self._output_layout(n, y, inputs)) for n, y in zip(names, leaves, strict=True)
-        ]
-        updates = {name: retyped(x, outer, self.plan.stored.get(name, ())) for name, x in updates.items()}
-        return structure.unflatten(leaves), updates
+            weights, on_auto, key = jax.tree.map(lambda x: retyped(x, mesh), arguments)
+            outputs, updates = super().run(weights, self._placed(on_auto), key)
 
-    def check(self, inputs: Sequence[Any]) -> None:
-        """Raises unless the devices can share each input equally."""
-        for (name, splits), x in zip(self.plan.inputs.items(), inputs, strict=True):
-            check_input(name, splits, self.plan.mesh, x.shape)
+        def leave(name: str, output: Any) -> Any:
+            return jax.tree.map(lambda y: retyped(y, outer, self._output_layout(name, y, inputs)), output)
+
+        names = list(self.program.outputs)
+        outputs = leave(names[0], outputs) if len(names) == 1 else tuple(map(leave, names, outputs))
+        return outputs, {
+            name: retyped(x, outer, self.plan.stored.get(name, ())) for name, x in updates.items()
+        }
+
+    def input_shardings(self, inputs: Sequence[Any]) -> list[NamedSharding | None]:
+        """Returns where each input goes, after checking that the devices can share it equally."""
+        shardings: list[NamedSharding | None] = []
+        for name, x in zip(self.program.inputs, inputs, strict=True):
+            if (splits := self.plan.inputs.get(name)) is not None:
+                check_input(name, splits, self.plan.mesh, x.shape)
+            shardings.append(None if splits is None else NamedSharding(self.plan.mesh, spec_of(splits)))
+        return shardings
 
     def _placed(self, inputs: Sequence[Any]) -> list[Any]:
-        """Sends each input of a direct call to its shards. In a trace, the program's constraints do that."""
-        if not is_direct_call():
-            return list(inputs)
-        shardings = [NamedSharding(self.plan.mesh, spec_of(splits)) for splits in self.plan.inputs.values()]
+        """Sends inputs to their shards. The program's constraints do that for those that a trace holds."""
+        is_direct = is_direct_call()
+
+        def place(x: Any, sharding: NamedSharding | None) -> Any:
+            is_array = isinstance(x, jax.Array) and not isinstance(x, jax.core.Tracer)
+            return put(x, sharding) if sharding and (is_direct or is_array) else x
+
         with jax.enable_x64(True):
-            return [put(x, sharding) for x, sharding in zip(inputs, shardings, strict=True)]
+            return list(map(place, inputs, self.input_shardings(inputs)))
 
     def _output_layout(self, name: str, y: Any, inputs: Sequence[Any]) -> Splits:
-        """The layout that was asked for, or that of the batch if the output is as long."""
+        """The layout that was asked for, or else that of the batch if the output is as long."""
         if name in self.plan.outputs:
             return self.plan.outputs[name]
-        pairs = zip(self.plan.inputs.values(), inputs, strict=True)
-        return next((splits[:1] for splits, x in pairs if any(splits[:1]) and x.shape[:1] == y.shape[:1]), ())
+        for input_name, x in zip(self.program.inputs, inputs, strict=True):
+            planned = self.plan.inputs.get(input_name, ())[:1]
+            if any(planned) and x.shape[:1] == y.shape[:1]:
+                # The caller's labels are likely to lie as the caller's batch does.
+                given = splits_of(jax.typeof(x).sharding.spec, x.ndim)[:1]
+                return given if any(given) else planned
+        return ()
 
 
 def explicit_form(mesh: Mesh, arrays: Sequence[Any] = ()) -> Mesh | None:

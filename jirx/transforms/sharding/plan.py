@@ -36,7 +36,7 @@ class Plan:
 
     Attributes:
       mesh: The devices, with Auto axes.
-      inputs: The layout of each input.
+      inputs: The layout of each input, except the ragged ones, which stay whole.
       stored: The layout in which each weight is kept and updated.
       in_use: The layout in which ops read each weight. It differs for one that is fully sharded.
       outputs: The layouts that were asked for. XLA chooses the others.
@@ -76,9 +76,10 @@ def make_plan(
     chosen = _accumulators(program, weights, chosen) | chosen
     in_use = {name: chosen.get(name, ((),) * len(shape)) for name, shape in weights.items()}
 
-    shapes = _shapes(program.inputs)
+    types = {name: value.type for name, value in program.inputs.items()}
+    shapes: Shapes = {n: t.shape for n, t in types.items() if isinstance(t, ir.TensorType) and not t.ragged}
     given = recorded_for(program.inputs) | _matched(inputs, shapes, mesh, "input")
-    batched = _batched(program)
+    batched = _batched(shapes)
     # Inputs with no rule follow the first that has one, or take the axes that the weights leave free.
     taken = {axis for splits in in_use.values() for axes in splits for axis in axes}
     free = () if recorded else tuple(axis for axis in mesh.axis_names if axis not in taken)
@@ -101,7 +102,7 @@ def make_plan(
         check_input(name, layouts[name], mesh, shape)
     for name, shape in weights.items():
         check_divides(stored[name], mesh.shape, shape, f"parameter {name!r}")
-    wanted = _matched(outputs, _shapes(program.outputs), mesh, "output")
+    wanted = _matched(outputs, {name: y.shape or () for name, y in program.outputs.items()}, mesh, "output")
     return Plan(mesh, layouts, stored, in_use, wanted, annotations)
 
 
@@ -113,10 +114,6 @@ def check_input(name: str, splits: Splits, mesh: Mesh, shape: Sequence[Any]) -> 
     )
 
 
-def _shapes(values: Mapping[str, ir.Value]) -> Shapes:
-    return {name: value.shape or () for name, value in values.items()}
-
-
 def _axes(axes: Axes, mesh: Mesh) -> tuple[str, ...]:
     if not isinstance(axes, str | list | tuple):
         raise TypeError(f"expected the name of a mesh axis, or a list of them, not {axes!r}")
@@ -125,12 +122,9 @@ def _axes(axes: Axes, mesh: Mesh) -> tuple[str, ...]:
     return axes
 
 
-def _batched(program: ir.Program) -> list[str]:
+def _batched(shapes: Shapes) -> list[str]:
     """Names the inputs whose first size is open, or else those whose first size is the first input's."""
-    types = {name: value.type for name, value in program.inputs.items()}
-    firsts = {
-        n: t.shape[0] for n, t in types.items() if isinstance(t, ir.TensorType) and t.rank and not t.ragged
-    }
+    firsts = {name: shape[0] for name, shape in shapes.items() if shape}
     batch = None if None in firsts.values() else next(iter(firsts.values()), None)
     return [name for name, size in firsts.items() if size == batch]
 
@@ -177,7 +171,7 @@ def _tensor_parallel(
     count = device_count(axes, mesh.shape)
     if not (dims := split_dims(program, count)):
         raise InputError(
-            f"tensor_parallel found no attention or MLP block whose heads or width divide over {count} devices"
+            f"tensor_parallel found no attention or MLP block that {count} devices can share equally"
         )
     return {name: tuple(axes * (i == dim) for i in range(len(weights[name]))) for name, dim in dims.items()}
 
@@ -185,7 +179,7 @@ def _tensor_parallel(
 def _accumulators(program: ir.Program, weights: Shapes, chosen: Mapping[str, Splits]) -> dict[str, Splits]:
     """Gives the moments of a training program's optimizer the layout of the weight that they belong to."""
     names = {value: name for name, value in program.parameters.items()}
-    layouts = {}
+    layouts: dict[str, Splits] = {}
     for op in (op for op in program.ops if "param" in op.arguments):
         # A merged optimizer takes lists, in which the same position belongs together.
         columns = [list(ir.values_in(nest)) for nest in op.arguments.values()]

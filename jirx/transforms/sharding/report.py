@@ -11,6 +11,7 @@ import jax
 from jax.sharding import NamedSharding
 
 from jirx.distributed.placement import spec_of, splits_of
+from jirx.errors import InputError
 from jirx.transforms.sharding.lowering import ShardedLowered
 
 _COLLECTIVE = re.compile(
@@ -85,17 +86,20 @@ def make_report(
     """Compiles a call from the shapes of these arrays. Nothing runs, and no weight goes to a device."""
     plan, program = lowered.plan, lowered.program
 
-    def described(kind: str, name: str, x: Any, splits: Any) -> ValueLayout:
-        return ValueLayout(kind, name, x.shape, x.dtype, NamedSharding(plan.mesh, spec_of(splits)))
-
     def abstract(value: ValueLayout) -> jax.ShapeDtypeStruct:
         return jax.ShapeDtypeStruct(value.shape, value.dtype, sharding=value.sharding)
 
-    lowered.check(inputs)
-    given = [
-        described("input", n, x, splits) for (n, splits), x in zip(plan.inputs.items(), inputs, strict=True)
-    ]
-    held = {name: described("weight", name, x, plan.stored[name]) for name, x in weights.items()}
+    given = []
+    for name, x, sharding in zip(program.inputs, inputs, lowered.input_shardings(inputs), strict=True):
+        if sharding is None:
+            raise InputError(f"a report needs dense inputs, but {name!r} is ragged")
+        given.append(ValueLayout("input", name, x.shape, x.dtype, sharding))
+    held = {
+        name: ValueLayout(
+            "weight", name, x.shape, x.dtype, NamedSharding(plan.mesh, spec_of(plan.stored[name]))
+        )
+        for name, x in weights.items()
+    }
     read = [held[name] for name in program.parameters]
     with jax.enable_x64(True), jax.set_mesh(plan.mesh):
         staged = jax.jit(lowered.run).lower(list(map(abstract, read)), list(map(abstract, given)), key)
