@@ -1,0 +1,23 @@
+"""Legacy ops that leave a result's lengths unnamed, or fuse a recurrent layer with its projection."""
+
+from jirx import ir
+from jirx.formats.legacy.node import Node, translates
+from jirx.ops.spellings import Legacy
+
+
+@translates("multiclass_nms")
+def _multiclass_nms(node: Node) -> None:
+    # Fluid kept each image's count in the LoD. A name lets `outputs=` ask for it.
+    node.outputs["Counts"] = [f"{node.outputs['Out'][0]}.counts"]
+    node.call("multiclass_nms", Legacy(node.type, "Out Counts"))
+
+
+@translates("fusion_gru", "fusion_lstm")
+def _fused_recurrence(node: Node) -> None:
+    x, weight = node.get("X"), node.get("WeightX")
+    type = ir.TensorType((None, weight.shape[1]), x.dtype, ragged=True)
+    projected = node.emit("matmul", type, x=x, y=weight)
+    name = node.type.removeprefix("fusion_")
+    outputs = "Hidden Cell" if name == "lstm" else "Hidden"
+    ignored = "use_seq Scale_data Shift_data"
+    node.call(name, Legacy(node.type, outputs, ignored=ignored, weight="WeightH"), input=projected)

@@ -1,0 +1,157 @@
+"""Sequences of different lengths, held in plain tensors.
+
+A batch of sequences (a LoD tensor, to Paddle) is two tensors. `rows` holds the items of every sequence, one
+sequence after another, and may end in filler rows. `steps` is a bool `[batch, bound]` whose row `i` starts
+with one True for each item of sequence `i`. Its width is what tells a scan how far it may have to go.
+"""
+
+import dataclasses
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jirx.errors import InputError
+from jirx.ops import faults
+from jirx.ops.parameters import Tensor
+from jirx.ops.registry import op
+from jirx.ops.sizes import trimmed
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Ragged:
+    """A ragged input or output of a program. An output with the lengths of an input has it as `source`."""
+
+    rows: Any
+    steps: Any
+    source: int | None = dataclasses.field(default=None, metadata={"static": True})
+
+    @property
+    def shape(self) -> tuple[Any, ...]:
+        return self.rows.shape
+
+    @property
+    def dtype(self) -> Any:
+        return self.rows.dtype
+
+
+def positions(size: Any) -> Tensor:
+    return jnp.arange(size, dtype=np.int32)
+
+
+def along_rows(flags: Tensor, x: Tensor) -> Tensor:
+    """Appends sizes of 1, so that `flags` broadcasts against the leading axes of `x`."""
+    return flags.reshape(flags.shape + (1,) * (x.ndim - flags.ndim))
+
+
+def lengths_of(steps: Tensor) -> Tensor:
+    return steps.sum(axis=1, dtype=np.int32)
+
+
+def steps_of(lengths: Tensor, bound: Any) -> Tensor:
+    return positions(bound) < lengths.reshape(-1, 1)
+
+
+def starts_of(lengths: Tensor) -> Tensor:
+    return jnp.cumsum(lengths, dtype=np.int32) - lengths.astype(np.int32)
+
+
+def locate(lengths: Tensor, rows: Tensor) -> tuple[Tensor, Tensor]:
+    """Returns the sequence of each row number and the row's place in it. Filler stands for the last item."""
+    ends = jnp.cumsum(lengths, dtype=np.int32)
+    rows = jnp.minimum(rows, ends[-1] - 1)
+    sequence = jnp.searchsorted(ends, rows, side="right", method="scan_unrolled")
+    return sequence, jnp.maximum(rows - starts_of(lengths)[sequence], 0)
+
+
+def to_dense(rows: Tensor, steps: Tensor, fill: Any = 0) -> Tensor:
+    """Returns `[batch, bound, ...]`, with `fill` after the end of each sequence."""
+    if not rows.shape[0]:
+        return jnp.full(steps.shape + rows.shape[1:], fill, rows.dtype)
+    index = starts_of(lengths_of(steps))[:, None] + positions(steps.shape[1])
+    dense = jnp.take(rows, index, axis=0, mode="clip")
+    return jnp.where(along_rows(steps, dense), dense, jnp.asarray(fill, rows.dtype))
+
+
+def to_rows(dense: Tensor, lengths: Tensor, count: Any = None) -> Tensor:
+    """Joins the first `lengths[i]` items of each `dense[i]`, in `count` rows or as many as there could be."""
+    count = dense.shape[0] * dense.shape[1] if count is None else count
+    if 0 in dense.shape[:2]:
+        return jnp.zeros((count, *dense.shape[2:]), dense.dtype)
+    return dense[locate(lengths, positions(count))]
+
+
+def compacted(dense: Tensor, keep: Tensor, fill: Any = 0) -> tuple[Tensor, Tensor]:
+    """Moves the kept items of each `dense[i]` to its front, and counts them."""
+    places = jnp.where(keep, jnp.cumsum(keep, axis=1, dtype=np.int32) - 1, keep.shape[1])
+    moved = jnp.full_like(dense, fill).at[positions(keep.shape[0])[:, None], places].set(dense, mode="drop")
+    return moved, lengths_of(keep)
+
+
+@jax.jit
+def _end_to_end(counts: Tensor, padded: Sequence[Tensor]) -> tuple[list[Tensor], Tensor]:
+    return [to_rows(dense, counts) for dense in padded], counts.sum()
+
+
+def joined(counts: Tensor, *padded: Tensor) -> list[Tensor]:
+    """Returns, for each array, the first `counts[i]` items of each of its entries, end to end."""
+    arrays, total = _end_to_end(counts, padded)
+    return [trimmed(rows, total) for rows in arrays]
+
+
+def require_rows(x: Tensor, lengths: Tensor) -> None:
+    """Records a fault unless `x` has rows for sequences of these lengths."""
+    faults.require(
+        jnp.all(lengths >= 0) & (lengths.sum() <= x.shape[0]),
+        "the lengths must not be negative, nor add up to more rows than there are",
+    )
+
+
+@op(internal=True)
+def unpack_ragged(x: Any, needs_lengths: bool) -> tuple[Tensor, Tensor | None]:
+    """Returns the rows and the steps of a ragged input.
+
+    Where no op needs lengths, a caller may give a plain array. Having no steps, it passes through as it is.
+    """
+    if isinstance(x, Ragged):
+        return x.rows, x.steps
+    if needs_lengths:
+        raise InputError("the input is ragged: give a list of arrays, one for each sequence")
+    return x, None
+
+
+@op(internal=True)
+def pack_ragged(rows: Tensor, steps: Tensor | None = None, source: int | None = None) -> Ragged | Tensor:
+    """Makes a ragged output."""
+    return rows if steps is None else Ragged(rows, steps, source)
+
+
+@op(internal=True)
+def drop_filler(rows: Tensor, steps: Tensor | None = None) -> Tensor:
+    """Returns the real rows, for an op to which filler would make a difference."""
+    return rows if steps is None else trimmed(rows, steps.sum())
+
+
+@op(internal=True)
+def match_filler(rows: Tensor, steps: Tensor | None, like: Tensor, like_steps: Tensor | None) -> Tensor:
+    """Gives `rows` as much filler as `like` has, so that an op can pair their rows."""
+    counts = [x.shape[0] if mask is None else mask.sum() for x, mask in ((rows, steps), (like, like_steps))]
+    faults.require(counts[0] == counts[1], "ragged tensors that meet must have equally many rows")
+    if rows.shape[0] == like.shape[0]:
+        return rows
+    return jnp.take(rows, positions(like.shape[0]), axis=0, mode="clip")
+
+
+@op(internal=True)
+def count_steps(steps: Tensor | None = None) -> Tensor | None:
+    """Returns the length of each sequence, as int32."""
+    return None if steps is None else lengths_of(steps)
+
+
+@op(internal=True)
+def make_steps(lengths: Tensor, rows: Tensor) -> Tensor:
+    """Returns the steps of sequences that have these lengths and make up `rows`."""
+    return steps_of(lengths, rows.shape[0])
