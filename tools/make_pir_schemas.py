@@ -77,12 +77,12 @@ def schemas():
         yield name[1], (" ".join(operands), " ".join(attributes), body.count("{ return result("))
 
 
-def main():
+def table_text():
     table = dict(schemas()) | HANDWRITTEN
     # An in-place twin is needed only where it is not the plain op again.
     rows = [(name, *row) for name, row in table.items() if name[-1] != "_" or table.get(name[:-1]) != row]
-    TABLE.write_text("".join("\t".join(map(str, row)) + "\n" for row in sorted(rows)))
+    return "".join("\t".join(map(str, row)) + "\n" for row in sorted(rows))
 
 
 if __name__ == "__main__":
-    main()
+    TABLE.write_text(table_text())

@@ -106,7 +106,7 @@ def made_up_inputs(program: ir.Program, shapes: Mapping[str, Any], seed: int) ->
 
 def named_outputs(model: Model, returned: Any) -> dict[str, np.ndarray]:
     """Returns a call's outputs as NumPy arrays. The sequences of a ragged one are `name.0`, `name.1`, ..."""
-    arrays = {}
+    arrays: dict[str, np.ndarray] = {}
     for name, output in zip(model.outputs, [returned] if len(model.outputs) == 1 else returned, strict=True):
         if isinstance(output, list):
             arrays |= {f"{name}.{index}": np.asarray(item) for index, item in enumerate(output)}
@@ -121,7 +121,7 @@ def write_outputs(path: Path, arrays: Mapping[str, np.ndarray]) -> None:
     if path.suffix == ".npy":
         if len(arrays) != 1:
             raise InputError(f"{path}: a .npy holds one array, and there are {len(arrays)}: write a .npz")
-        np.save(path, *arrays.values())
+        np.save(path, next(iter(arrays.values())))
         return
     with zipfile.ZipFile(path, "w") as archive:
         for index, (name, array) in enumerate(arrays.items()):

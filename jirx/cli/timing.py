@@ -64,7 +64,10 @@ def time_layers(
 
 def _stretches(ops: Sequence[ir.Op]) -> list[tuple[str, list[ir.Op]]]:
     """Splits ops at the finest level of layers that gives few enough parts, or else evenly."""
-    paths = list(itertools.accumulate((op.location for op in ops), lambda before, path: path or before))
+    # An op that names no layer belongs to the one before it.
+    paths: list[str] = []
+    for op in ops:
+        paths.append(op.location or (paths[-1] if paths else ""))
     for depth in range(max((path.count("/") for path in paths), default=0), 0, -1):
         labels = ["/".join(path.strip("/").split("/")[:depth]) or "(top level)" for path in paths]
         runs = [(label, len(list(run))) for label, run in itertools.groupby(labels)]

@@ -2,12 +2,14 @@
 
 import contextlib
 import lzma
+import os
 import shutil
 import tarfile
 import tempfile
 import zlib
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 from jirx.errors import FormatError
 from jirx.formats import streams
@@ -15,12 +17,13 @@ from jirx.formats import streams
 MOST_MEMBERS = 10_000
 # Weights hardly compress. An archive may unpack to this many times its size, or to the floor if that is more.
 LARGEST_EXPANSION, EXPANSION_FLOOR = 100, 64 << 20
+_DAMAGE = (tarfile.TarError, zlib.error, lzma.LZMAError, EOFError, OSError, ValueError, RecursionError)
 
 
 @contextlib.contextmanager
 def unpacked(path: Path) -> Iterator[Path]:
     """Yields a temporary folder with the files of an archive, or the path itself if it is not an archive."""
-    if not path.is_file() or streams.identify(path) != streams.TAR:
+    if not os.path.isfile(path) or streams.identify(path) != streams.TAR:
         yield path
         return
     with tempfile.TemporaryDirectory(prefix="jirx-") as folder:
@@ -28,7 +31,7 @@ def unpacked(path: Path) -> Iterator[Path]:
             _extract(path, Path(folder))
         except FormatError as error:
             raise FormatError(f"{path}: {error}") from None
-        except (tarfile.TarError, EOFError, OSError, ValueError, zlib.error, lzma.LZMAError) as error:
+        except _DAMAGE as error:
             raise FormatError(f"{path}: cannot unpack the archive, which may be cut off: {error}") from None
         try:
             yield Path(folder)
@@ -40,15 +43,18 @@ def _extract(path: Path, folder: Path) -> None:
     limit = max(LARGEST_EXPANSION * path.stat().st_size, EXPANSION_FLOOR)
     total = 0
 
+    def check_room(size: int) -> None:
+        if size > limit:
+            raise FormatError(f"the archive claims to unpack to more than {limit} bytes")
+
     class Member(tarfile.TarInfo):
         @classmethod
-        def frombuf(cls, *args, **kwargs):  # type: ignore[no-untyped-def]
+        def frombuf(cls, *args: Any, **kwargs: Any) -> Any:
             """Counts every header's claim, since tarfile reads those of long names into memory by itself."""
             nonlocal total
             member = super().frombuf(*args, **kwargs)
             total += abs(member.size)
-            if total > limit:
-                raise FormatError(f"the archive claims to unpack to more than {limit} bytes")
+            check_room(total)
             return member
 
     with tarfile.open(path, tarinfo=Member) as archive:
@@ -60,8 +66,8 @@ def _extract(path: Path, folder: Path) -> None:
                 continue
             if not member.isfile() or member.issparse():
                 raise FormatError(f"the member {member.name!r} is a link or a special file")
-            if member.offset_data + member.size > limit:
-                raise FormatError(f"the archive claims to unpack to more than {limit} bytes")
+            # An extended header may have replaced the size.
+            check_room(member.offset_data + member.size)
             target.parent.mkdir(parents=True, exist_ok=True)
             with target.open("wb") as file:
-                shutil.copyfileobj(archive.extractfile(member), file)  # type: ignore[misc]
+                shutil.copyfileobj(archive.extractfile(member), file)  # type: ignore[arg-type]

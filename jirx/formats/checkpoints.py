@@ -40,12 +40,7 @@ class Checkpoint:
         if not table.keys() >= set(names):
             table = _renumbered(table, names)
         choices = {name: (structured_names.get(name), name, table.get(name)) for name in names}
-        return {
-            name: key
-            for name, keys in choices.items()
-            for key in reversed(keys)
-            if key in self.arrays  # type: ignore[misc]
-        }
+        return {name: key for name, keys in choices.items() for key in reversed(keys) if key in self.arrays}
 
 
 def _renumbered(table: dict[str, str], names: Iterable[str]) -> dict[str, str]:
@@ -109,7 +104,8 @@ def _collect(content: Any, file_size: int) -> Checkpoint:
     for entries in pending:
         for key, entry in entries.items():
             match key, entry:
-                case str(), dict() if key == _NAME_TABLE:
+                case str(), dict() if key == _NAME_TABLE and id(entry) not in seen:
+                    seen.add(id(entry))
                     names = {k: name for k, name in entry.items() if isinstance(name, str)}
                     checkpoint.generated_names.update(names)
                 case str(), Tensor():

@@ -83,21 +83,25 @@ def read_program(source: Source) -> ir.Program:
         program = (
             pir.read_pir(source.content) if source.format == "pir" else legacy.read_legacy(source.content)
         )
-        for op in program.walk():
-            names = [
-                op.name,
-                op.location,
-                *op.arguments,
-                *([op["name"]] if op.name in ir.BOUNDARY_OPS else []),
-            ]
-            if not all(isinstance(name, str) for name in names):
-                raise FormatError(f"an op has a name that is not text, among {names}")
-        for name, value in program.inputs.items():
-            if value.type is None:
-                raise FormatError(f"the input {name!r} has no known type")
-        if undeclared := program.parameters.keys() - stored.keys():
-            raise FormatError(f"the parameter {min(undeclared)!r} is not a stored tensor")
+        _check_edges(program, stored)
     return program
+
+
+def _check_edges(program: ir.Program, stored: Mapping[str, ir.TensorType]) -> None:
+    """Checks what the readers take from a file as it comes: names, and what enters and leaves the program."""
+    for op in program.walk():
+        names = [op.name, op.location, *op.arguments, *([op["name"]] if op.name in ir.BOUNDARY_OPS else [])]
+        if not all(isinstance(name, str) for name in names):
+            raise FormatError(f"an op has a name that is not text, among {names}")
+    for name, value in program.inputs.items():
+        if not isinstance(value.type, ir.Type):
+            raise FormatError(f"the input {name!r} has no known type")
+    for name, value in program.parameters.items():
+        if name not in stored or not isinstance(value.type, ir.TensorType):
+            raise FormatError(f"the parameter {name!r} is not a stored tensor")
+    for name, value in (*program.outputs.items(), *program.updates.items()):
+        if not isinstance(value, ir.Value):
+            raise FormatError(f"no one value is given for {name!r}")
 
 
 @contextmanager

@@ -75,8 +75,8 @@ class _Machine:
             case _ if opcode in _LITERALS:
                 stack.append(argument)
             case "MEMOIZE" | "BINPUT" | "LONG_BINPUT":
-                is_data = isinstance(stack[-1], str) and len(stack[-1]) > _LONGEST_NAME
-                self._memo[len(self._memo) if argument is None else argument] = None if is_data else stack[-1]
+                index = len(self._memo) if argument is None else argument
+                self._memo[index] = None if _holds_data(stack[-1]) else stack[-1]
             case "BINGET" | "LONG_BINGET":
                 stack.append(self._memo[argument])
             case "SHORT_BINBYTES" | "BINBYTES" | "BINBYTES8" | "BYTEARRAY8":
@@ -143,7 +143,7 @@ class _Machine:
 
     def _build(self, target: Any, state: Any) -> None:
         match target, state:
-            case _DType(dtype), (_, str() as byte_order, *_):
+            case _DType(dtype), (_, "<" | ">" | "|" | "=" as byte_order, *_):
                 target.dtype = dtype.newbyteorder(byte_order)
             case Tensor(), (_, shape, _DType(dtype), bool() | int() as is_fortran, data):
                 target.array = self._array(data, dtype, shape, "F" if is_fortran else "C")
@@ -165,6 +165,14 @@ class _Machine:
         buffer = aligned_bytes(len(data))
         buffer[:] = np.frombuffer(data.encode("latin1") if isinstance(data, str) else data, np.uint8)
         return buffer
+
+
+def _holds_data(item: Any) -> bool:
+    """Whether this is an array's data as text, or the few arguments of a call that takes it."""
+    return any(
+        isinstance(x, str) and len(x) > _LONGEST_NAME
+        for x in (item[:5] if isinstance(item, tuple) else [item])
+    )
 
 
 def _find(name: str) -> _Global:

@@ -144,47 +144,46 @@ class _Writer:
         self._ids.update(zip(results, ids, strict=True))
 
     def _write_call(self, op: ir.Op, schema: Schema) -> None:
-        definition = OPS[op.name]
-        # A parameter whose name is a keyword, such as `lambda`, has an underscore after it.
-        parameters = {name.removesuffix("_"): parameter for name, parameter in definition.parameters.items()}
-        given = {name: argument(op, parameter.name) for name, parameter in parameters.items()}
-        given |= {
-            name: None
-            for name, parameter in parameters.items()
-            if parameter.required and given[name] is parameter.default
-        }
-        # As in the reader, the parameters that are not attributes are the operands, in order.
-        names = [name for name in given if name not in schema.attributes]
-        for name in names[len(schema.operands) :]:
-            if given[name] != parameters[name].default:
-                raise ValueError(name)
-        written = definition.writes if schema.name.endswith("_") or op.name == "array_pop" else ()
-        like = next((v.dtype for v in (*op.operands, *ir.values_in(op.results)) if v.dtype is not None), None)
-        operands = [_ABSENT] * len(schema.operands)
-        for index, (name, kind) in enumerate(zip(names, schema.operands, strict=False)):
-            if name in written and isinstance(given[name], ir.Value):
-                is_free = given[name] in self._expiring and isinstance(given[name].type, ir.ArrayType)
-                operands[index] = self._id(given[name]) if is_free else self._copy(given[name])
-            elif kind and parameters[name].kind != Tensor:
-                operands[index] = self._numbers(name, given[name], kind, like)
-            else:
-                operands[index] = self._tensor(given[name], like)
+        given = _arguments_of(op)
         for name in schema.attributes:
             if any(ir.values_in(given.get(name))):
                 raise ValueError(f"a computed {name}")
-        results = [*op.results, *[None] * schema.results][: schema.results]
         if any(ir.values_in(op.results[schema.results :])):
             raise ValueError(f"more than {schema.results} results")
+        attributes = {name: (kind, given.get(name)) for name, kind in schema.attributes.items()}
+        results = [*op.results, *[None] * schema.results][: schema.results]
         scratch = (_SCRATCH,) * len(op["x"]) if op.name == "einsum" else _SCRATCH
         types = [scratch if result is None else ir.map_values(lambda v: v.type, result) for result in results]
-        attributes = {name: (kind, given.get(name)) for name, kind in schema.attributes.items()}
-        for result, id in zip(
-            results, self._node(f"1.{schema.name}", operands, attributes, types), strict=True
-        ):
+        ids = self._node(f"1.{schema.name}", self._operands(op, schema, given), attributes, types)
+        for result, id in zip(results, ids, strict=True):
             if isinstance(result, tuple):
                 self._ids.update(zip(result, self._node("0.split", [id], {}, self._types[id]), strict=True))
             elif result is not None:
                 self._ids[result] = id
+
+    def _operands(self, op: ir.Op, schema: Schema, given: dict[str, Any]) -> list[int]:
+        """As in the reader, the parameters that are not attributes are the operands, in order."""
+        definition = OPS[op.name]
+        parameters = [
+            p for name, p in definition.parameters.items() if name.rstrip("_") not in schema.attributes
+        ]
+        for parameter in parameters[len(schema.operands) :]:
+            if argument(op, parameter.name) != parameter.default:
+                raise ValueError(parameter.name)
+        written = definition.writes if schema.name.endswith("_") or op.name == "array_pop" else ()
+        dtypes = (given.get("dtype"), *(value.dtype for value in (*op.operands, *ir.values_in(op.results))))
+        like = next((dtype for dtype in dtypes if dtype is not None), None)
+        operands = []
+        for parameter, kind in zip(parameters, schema.operands, strict=False):
+            nest = given[parameter.name.rstrip("_")]
+            if parameter.name in written and isinstance(nest, ir.Value):
+                is_free = nest in self._expiring and isinstance(nest.type, ir.ArrayType)
+                operands.append(self._id(nest) if is_free else self._copy(nest))
+            elif kind and parameter.kind != Tensor:
+                operands.append(self._numbers(parameter.name, nest, kind, like))
+            else:
+                operands.append(self._tensor(nest, "int64" if parameter.kind is int else like))
+        return operands + [_ABSENT] * (len(schema.operands) - len(operands))
 
     def _tensor(self, nest: Any, like: Any) -> int:
         """Returns the operand for a value, a list of values, or a number of the dtype `like`."""
@@ -269,3 +268,11 @@ class _Writer:
 def _schema_of(op: ir.Op) -> Schema | None:
     """Returns the plain op's schema, or the in-place twin's where Paddle has only that."""
     return None if OPS[op.name].internal else schemas().get(op.name) or schemas().get(f"{op.name}_")
+
+
+def _arguments_of(op: ir.Op) -> dict[str, Any]:
+    """Returns every argument or its default under Paddle's name, which is `lambda` for `lambda_`."""
+    return {
+        name.rstrip("_"): op.arguments.get(name) if parameter.required else argument(op, name)
+        for name, parameter in OPS[op.name].parameters.items()
+    }

@@ -145,7 +145,7 @@ def _matched(source: Source, checkpoint: Checkpoint, origin: str) -> Weights:
 def _fitted(array: np.ndarray, type: ir.TensorType, what: str) -> np.ndarray:
     """Checks an array against its type. Floats may be widened, which changes no number."""
     if array.size == 1 and type.shape in ((), (1,)):
-        array = array.reshape(type.shape)  # type: ignore[arg-type]  # Scalars had shape [1] before Paddle 2.5.
+        array = array.reshape(type.shape)  # Scalars had shape [1] before Paddle 2.5.
     floats = all(jnp.issubdtype(dtype, jnp.floating) for dtype in (array.dtype, type.dtype))
     fits = array.dtype.name == type.dtype.name or (floats and array.dtype.itemsize < type.dtype.itemsize)
     if not fits or not type.admits(array.shape):

@@ -1,0 +1,187 @@
+import contextlib
+import functools
+import io
+import json
+import pickle
+import subprocess
+import sys
+from unittest import mock
+
+import jax
+import numpy as np
+from absl.testing import absltest, parameterized
+
+import jirx
+import jirx.demo
+from jirx import cli
+from jirx.ops.registry import OPS
+from tests.formats import samples
+
+PIR = samples.pir_program()
+
+
+def npy(array):
+    file = io.BytesIO()
+    np.savez(file, **array) if isinstance(array, dict) else np.save(file, array)
+    return file.getvalue()
+
+
+def renamed_add(name):
+    return samples.edited(PIR, lambda ops: ops[-2].update({"#": f"1.{name}"}))
+
+
+class CommandTest(samples.FilesTestCase):
+    def setUp(self):
+        super().setUp()
+        files = {
+            "pir/m.json": PIR,
+            "pir/m.pdiparams": samples.records(),
+            "legacy/m.pdmodel": samples.legacy_program(),
+            "legacy/m.pdiparams": samples.records(),
+            "novel/m.json": renamed_add("novel"),
+            "novel/m.pdiparams": samples.records(),
+            "x.npy": npy(samples.X),
+            "x.npz": npy({"x": samples.X}),
+            "wide.npy": npy(np.ones((1, 4))),
+            "two.npz": npy({"x": samples.X, "z": samples.X}),
+            "cut.npz": npy({"x": samples.X})[:40],
+            "objects.npy": npy(np.array([{}])),
+            "pickle.npy": pickle.dumps(samples.X),
+        }
+        self.folder = self.write(files)
+        self.enter_context(contextlib.chdir(self.folder))
+
+    def command(self, line, code=0):
+        """Returns what a command line prints to standard output and to standard error."""
+        with (
+            contextlib.redirect_stdout(io.StringIO()) as out,
+            contextlib.redirect_stderr(io.StringIO()) as err,
+        ):
+            returned = cli.run(cli.parse(line.split() if isinstance(line, str) else line))
+        self.assertEqual(returned, code, out.getvalue() + err.getvalue())
+        return out.getvalue(), err.getvalue()
+
+    def data(self, line, code=0):
+        return json.loads(self.command(f"{line} --json", code)[0])
+
+    def test_demo_as_a_process_that_never_imports_paddle(self):
+        script = (
+            "import runpy, sys; sys.modules['paddle'] = None; runpy.run_module('jirx', run_name='__main__')"
+        )
+        root = jirx.demo.FOLDER.parents[2]
+        done = subprocess.run([sys.executable, "-c", script, "demo", "--json"], capture_output=True, cwd=root)
+        self.assertEqual(done.returncode, 0, done.stderr)
+        found = json.loads(done.stdout)
+        self.assertGreater(found["accuracy"], 0.97)
+        self.assertLess(found["difference_from_paddle"], 1e-5)
+
+    def test_inspect(self):
+        found = self.data("inspect pir --shape 5,3")
+        self.assertEqual(found["inputs"]["x"]["shape"], [None, 3])
+        self.assertEqual((found["params"]["values"], found["flops"]["count"]), (8, 60))
+        self.assertRegex(self.command("inspect novel")[0], "Lacks +novel x1")
+        self.assertIn('"pd_op.matmul"', self.command("inspect legacy --program")[0])
+        self.assertNotIn("add", self.command("inspect legacy --program --cut product")[0])
+        self.assertStartsWith(self.command("inspect pir --dot")[0], "digraph")
+
+    def test_check(self):
+        self.assertTrue(self.data("check pir")["supported"])
+        self.assertEqual(self.data("check novel", code=1)["unsupported"], {"novel": 1})
+        self.assertEqual(self.data("run novel x.npy", code=1)["error"], "UnsupportedOpError")
+
+    def test_own_ops(self):
+        (self.folder / "own.py").write_text("import jirx\n@jirx.op\ndef novel(x, y):\n    return x * y\n")
+        self.enter_context(mock.patch.dict(OPS))
+        self.command("run novel x.npy --ops own.py -o y.npy")
+        self.assertEqual(np.load("y.npy").tolist(), [[80, 220]])
+
+    @parameterized.parameters("x.npy -o y.npz", "-o y.npz x=x.npy", "x.npz --output y.npz")
+    def test_run(self, words):
+        self.assertEqual(self.data(f"run legacy {words}")["outputs"]["total"]["max"], samples.Y.max())
+        np.testing.assert_array_equal(np.load("y.npz")["total"], samples.Y, strict=True)
+
+    def test_names_stay_text(self):
+        (self.folder / "pir/m.json").write_bytes(PIR.replace(b"fetch_name_0", b"../\\u001b[2J"))
+        (self.folder / "novel/m.json").write_bytes(renamed_add("\x1b[2J"))
+        lines = {
+            "run pir x.npy -o y.npz": 0,
+            "inspect novel": 0,
+            "inspect novel --program": 0,
+            "check novel": 1,
+            "run novel": 1,
+        }
+        for line, code in lines.items():
+            text = "".join(self.command(line, code))
+            self.assertIn("[2J", text)
+            self.assertNotIn("\x1b", text)
+        self.assertEqual(list(np.load("y.npz")), ["output_0"])
+
+    @parameterized.parameters(
+        ("inspect absent", "absent: there is no such file"),
+        ("inspect pir --shape 1,4", r"float32\[\?, 3\]"),
+        ("inspect pir --shape 1x3", "whole numbers"),
+        ("inspect pir --shape z=1,3", r"inputs are \['x'\]"),
+        ("inspect pir --cut absent", "no value is named"),
+        ("check pir x.npy", "only with --against-paddle"),
+        ("check pir --against-paddle --paddle-python ./absent", "absent"),
+        ("run pir", r"takes the inputs \['x'\]"),
+        ("run pir wide.npy", r"input 'x' must be float32\[\?, 3\]"),
+        ("run pir x.npy x.npy", "too many"),
+        ("run pir z=x.npy", r"inputs are \['x'\]"),
+        ("run pir two.npz", "'z'"),
+        ("run pir absent.npy", "absent.npy: there is no such file"),
+        ("run pir cut.npz", "cut.npz: cannot read"),
+        ("run pir objects.npy", "objects.npy: cannot read"),
+        ("run pir pickle.npy", "not a .npy"),
+        ("run pir x.npy -o absent/y.npz", "absent/y.npz"),
+        ("export pir -o m.bin --shape b,4", "'x'"),
+        ("export pir -o m.bin --shape b+,3", "'x'"),
+    )
+    def test_mistake(self, line, message):
+        out, err = self.command(line, code=2)
+        self.assertEmpty(out)
+        self.assertRegex(err, f"^jirx: .*{message}")
+
+    def test_bench(self):
+        found = json.loads(
+            self.command(["bench", str(jirx.demo.FOLDER), "--cut=relu_1", "--repeat=2", "--json"])[0]
+        )
+        self.assertEqual(found["inputs"], {"x": [1, 1, 8, 8]})
+        self.assertGreater(found["compile_seconds"], found["seconds"])
+        self.assertTrue(any("Conv2D" in row["layers"] for row in found["layers"]))
+        self.assertRegex(self.command("bench legacy x.npy --repeat 1")[0], r"(?s)Call .* ms.*%.*product")
+
+    def test_export(self):
+        self.assertEqual(self.data("export pir -o m.bin --shape n,3")["outputs"], ["float32[n,2]"])
+        exported = jax.export.deserialize(bytearray((self.folder / "m.bin").read_bytes()))
+        np.testing.assert_array_equal(exported.call(np.repeat(samples.X, 4, 0)), np.repeat(samples.Y, 4, 0))
+        self.command("export pir -o m.mlir")
+        self.assertIn("stablehlo.dot_general", (self.folder / "m.mlir").read_text())
+
+    def test_agrees_with_paddle(self):
+        self.assertIn("agrees with Paddle", self.command("check legacy --against-paddle")[0])
+
+    @parameterized.parameters(("pir", "matmul_0"), ("legacy", "product"))
+    def test_names_the_first_op_that_parts_from_paddle(self, model, value):
+        right = OPS["matmul"].function
+        wrong = functools.wraps(right)(lambda **given: right(**given) + 1)
+        self.enter_context(mock.patch.object(OPS["matmul"], "function", wrong))
+        self.addCleanup(jax.clear_caches)
+        found = self.data(f"check {model} x.npy --against-paddle", code=1)
+        self.assertEqual((found["first_op"]["op"], found["first_op"]["value"]), ("matmul", value))
+
+    def test_progress_shows_only_on_a_terminal(self):
+        self.assertEmpty(self.command("run pir x.npy")[1])
+        terminal = io.StringIO()
+        terminal.isatty = lambda: True
+        with (
+            contextlib.redirect_stderr(terminal),
+            mock.patch.dict("os.environ", TERM="xterm"),
+            cli.terminal.progress() as step,
+        ):
+            step("Timing [bold]")
+        self.assertIn("Timing [bold]", terminal.getvalue())
+
+
+if __name__ == "__main__":
+    absltest.main()
