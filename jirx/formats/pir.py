@@ -87,6 +87,9 @@ class Reader(Variables):
             if isinstance(type, tuple):
                 return tuple(map(new, type))
             made += 1
+            if op_name.startswith("matrix_rank"):
+                # Paddle declares the operand's dtype, and computes int64.
+                type = ir.TensorType(type.shape, "int64")
             return ir.Value(type, stem if made == 1 else f"{stem}.{made - 1}")
 
         return tuple(None if r["TT"]["#"] == "NULL" else new(decode_type(r["TT"])) for r in node["O"])

@@ -53,18 +53,20 @@ def _average(average: Tensor, x: Tensor, decay: Any) -> Tensor:
     return decay * average + (1 - decay) * x
 
 
-def _optimizer(name: str, writes: str, *, ignored: str = "", **sources: str) -> Any:
+def _optimizer(name: str, writes: str, *, lists: bool = False, **sources: Any) -> Any:
     """Registers an op whose results overwrite `param`, the operands in `writes` and `master_param`."""
     operands = ["param", *writes.split(), "master_param"]
-    slots = " ".join(operand.title().replace("_", "") + "Out" for operand in operands)
-    return op(Legacy(name, slots, ignored=ignored, **sources), writes=operands)
+    slots = " ".join(operand.title().replace("_", "") + "Out" + "*" * lists for operand in operands)
+    return op(Legacy(name, slots, **sources), writes=operands)
 
 
-_BETA_TENSORS = {
+_BETA_TENSORS: dict[str, Any] = {
     "beta1": "Beta1Tensor beta1",
     "beta2": "Beta2Tensor beta2",
     "epsilon": "EpsilonTensor epsilon",
 }
+# The base of the schedule by which NAdam's momentum grows.
+_WARM_UP = 0.96
 _ADAM_STATE = "moment1 moment2 moment2_max beta1_pow beta2_pow"
 
 
@@ -323,11 +325,68 @@ def lamb(
     )
 
 
-def _merged(name: str, writes: str) -> Any:
-    """As `_optimizer`, for an op whose operands and results are lists."""
-    operands = ["param", *writes.split(), "master_param"]
-    slots = " ".join(operand.title().replace("_", "") + "Out*" for operand in operands)
-    return op(Legacy(name, slots), writes=operands)
+@_optimizer("nadam", "momentum_decay_pow beta2_pow mu_product moment1 moment2")
+def nadam(
+    param: Tensor,
+    grad: Tensor,
+    learning_rate: Tensor,
+    momentum_decay_pow: Tensor,
+    beta2_pow: Tensor,
+    mu_product: Tensor,
+    moment1: Tensor,
+    moment2: Tensor,
+    master_param: Tensor | None = None,
+    beta1: float = 0.9,
+    beta2: float = 0.999,
+    epsilon: float = 1e-8,
+    momentum_decay: float = 0.004,
+    multi_precision: bool = False,
+) -> Results:
+    """Adam with Nesterov momentum, which warms up towards `beta1`. The powers and the product start at 1."""
+    weight = _Weight(param, grad, master_param, multi_precision)
+    power, second_power = momentum_decay_pow * _WARM_UP, beta2_pow * beta2
+    mu, next_mu = (beta1 * (1 - 0.5 * p**momentum_decay) for p in (power, power * _WARM_UP))
+    product = mu_product * mu
+    first = _average(moment1, weight.grad, weight.scalar(beta1))
+    second = _average(moment2, weight.grad**2, weight.scalar(beta2))
+    direction = next_mu * first / (1 - product * next_mu) + (1 - mu) * weight.grad / (1 - product)
+    step = weight.scalar(learning_rate) * direction / (jnp.sqrt(second / (1 - second_power)) + epsilon)
+    powers = (momentum_decay_pow, power), (beta2_pow, second_power), (mu_product, product)
+    return weight.results(step.reshape(param.shape), *powers, (moment1, first), (moment2, second))
+
+
+@_optimizer("radam", "beta1_pow beta2_pow rho moment1 moment2")
+def radam(
+    param: Tensor,
+    grad: Tensor,
+    learning_rate: Tensor,
+    beta1_pow: Tensor,
+    beta2_pow: Tensor,
+    rho: Tensor,
+    moment1: Tensor,
+    moment2: Tensor,
+    master_param: Tensor | None = None,
+    beta1: float = 0.9,
+    beta2: float = 0.999,
+    epsilon: float = 1e-8,
+    multi_precision: bool = False,
+) -> Results:
+    """Adam that uses plain momentum until the second moment rests on enough steps. The powers start at 1."""
+    weight = _Weight(param, grad, master_param, multi_precision)
+    first_power, second_power = beta1_pow * beta1, beta2_pow * beta2
+    first = _average(moment1, weight.grad, weight.scalar(beta1))
+    second = _average(moment2, weight.grad**2, weight.scalar(beta2))
+    # After t steps, rho is t * beta2**t / (1 - beta2**t).
+    new_rho = (rho * (beta2 - second_power) + second_power) / (1 - second_power)
+    longest = 2 / (1 - beta2) - 1
+    length = longest - 2 * new_rho
+    variance_ratio = (length - 4) * (length - 2) * longest / ((longest - 4) * (longest - 2) * length)
+    gain = jnp.where(
+        length > 5, jnp.sqrt(variance_ratio * (1 - second_power)) / (jnp.sqrt(second) + epsilon), 1
+    )
+    step = weight.scalar(learning_rate) * gain * first / (1 - first_power)
+    powers = (beta1_pow, first_power), (beta2_pow, second_power), (rho, new_rho)
+    return weight.results(step.reshape(param.shape), *powers, (moment1, first), (moment2, second))
 
 
 def _rows(count: int, *columns: Sequence[Any] | None) -> list[tuple[Any, ...]]:
@@ -342,7 +401,7 @@ def _columns(rows: Sequence[Results]) -> tuple[list[Any], ...]:
     return tuple([item for item in column if item is not None] for column in zip(*rows, strict=True))
 
 
-@_merged("merged_momentum", "velocity")
+@_optimizer("merged_momentum", "velocity", lists=True)
 def merged_momentum(
     param: Tensors,
     grad: Tensors,
@@ -366,7 +425,7 @@ def merged_momentum(
     )
 
 
-@_merged("merged_adam", _ADAM_STATE)
+@_optimizer("merged_adam", _ADAM_STATE, lists=True)
 def merged_adam(
     param: Tensors,
     grad: Tensors,

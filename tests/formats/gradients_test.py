@@ -6,7 +6,9 @@ import paddle.nn.functional as F
 from absl.testing import absltest
 
 import jirx
+from jirx.formats import proto
 from jirx.formats.legacy import read_legacy
+from jirx.ops.registry import unsupported
 from jirx.transforms import to_jax
 from jirx.transforms.gradients import fuse_gradients
 from tests.legacy_programs import add_op, add_var, new_program
@@ -51,6 +53,8 @@ class PirGradientsTest(PaddleTestCase):
         batches = [{"x": self.normal(3, 2, 4, 4), "y": self.integers(0, 3, 3, 1)} for _ in range(2)]
         model = self.check_steps(build, batches)
         self.assertEqual(count(fuse_gradients(model.program), "conv2d"), 2)
+        evaluation = model.transform(lambda program: jirx.transforms.cut(program, ["loss"]))
+        self.assertEqual(count(evaluation.program, "vjp") + count(evaluation.program, "sgd"), 0)
 
     def test_ops_whose_gradients_name_little_of_the_forward_op(self):
         def build(ids):
@@ -151,6 +155,26 @@ class LegacyGradientsTest(PaddleTestCase):
             loss, state = to_jax(form)({}, {"b": b, "rate": np.float32([0.5])}, x)
             self.assert_close(loss.reshape(()), expected)
             self.assert_close(state["b"], b - 0.5 * gradient)
+
+    def test_the_loss_is_given_before_its_scaling(self):
+        program, block = new_program()
+        for name in ("w", "loss_scaling_0"):
+            add_var(block, name, (1,), persistable=True)
+        for name in ("scaled", "scaled@GRAD", "w@GRAD"):
+            add_var(block, name, (1,))
+        add_op(block, "elementwise_mul", {"X": "w", "Y": "loss_scaling_0"}, {"Out": "scaled"})
+        add_op(block, "fill_constant", {}, {"Out": "scaled@GRAD"}, {"shape": [1], "value": 1.0, "dtype": 5})
+        add_op(block, "elementwise_mul_grad", {"Out@GRAD": "scaled@GRAD"}, {"X@GRAD": "w@GRAD"})
+        read = read_legacy(program.SerializeToString())
+        self.assertIs(read.outputs["loss"], read.parameters["w"])
+        self.assertEqual(read.trainable, {"w"})
+
+    def test_a_lazy_update_from_a_sparse_gradient_is_unsupported(self):
+        program = self.program()
+        (block,) = program.blocks
+        next(var for var in block.vars if var.name == "b@GRAD").type.kind = proto.SELECTED_ROWS
+        add_op(block, "adam", {"Param": "b", "Grad": "b@GRAD"}, {"ParamOut": "b"}, {"lazy_mode": True})
+        self.assertEqual(unsupported(read_legacy(program.SerializeToString())), {"adam with lazy_mode": 1})
 
     def test_a_gradient_op_without_its_forward_op_is_unsupported(self):
         program = self.program()

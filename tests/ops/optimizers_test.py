@@ -29,6 +29,8 @@ OPTIMIZERS = [
     ("lamb", lambda: opt.Lamb(0.1, 0.2, 0.7, 0.8, 0.1)),
     ("lamb", lambda: opt.Lamb(0.1, 0.0)),
     ("lamb", lambda: opt.Lamb(0.1, 0.0, always_adapt=True)),
+    ("nadam", lambda: opt.NAdam(0.1, 0.7, 0.8, 0.1, 0.5)),
+    ("radam", lambda: opt.RAdam(0.1, 0.7, 0.9, 0.1)),
 ]
 
 
@@ -46,7 +48,7 @@ class OptimizersTest(PaddleTestCase):
                 make().apply_gradients([pair])
             return loss * 50
 
-        batches = [{"x": self.normal(2, 1, 3)} for _ in range(4)]
+        batches = [{"x": self.normal(2, 1, 3)} for _ in range(8)]
         run = train_in_paddle(build, batches, self.folder())
         model = jirx.load(run.prefix)
         self.assertContainsSubset({name for name, _ in OPTIMIZERS}, {op.name for op in model.program.walk()})
@@ -104,10 +106,11 @@ class OptimizersTest(PaddleTestCase):
 
         x = np.float32([[1, -1]])
         model = jirx.load(train_in_paddle(build, [{"x": x}], self.folder()).prefix)
-        _, state = model.apply({}, model.state, x)
+        with jax.log_compiles(), self.assertLogs("jax"):
+            _, state = model.apply({}, model.state, x)
         (name,) = state.keys() - {"w"}
-        state[name] = jax.device_put(np.float32(2))
-        with jax.no_tracing(True):
+        state[name] = 2.0
+        with jax.log_compiles(), self.assertNoLogs("jax"):
             _, state = model.apply({}, state, x)
         np.testing.assert_array_equal(state["w"], [1 - 0.5 - 2, 2 + 0.5 + 2])
 
