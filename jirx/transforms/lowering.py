@@ -15,6 +15,7 @@ from jirx.ops.static import WIDE_DTYPES, as_results, is_direct_call, narrowed
 from jirx.transforms.boundary import bind_inputs, pack_outputs
 from jirx.transforms.control_flow import has_slice_sizes, without_slice_sizes
 from jirx.transforms.interpreter import static_demand
+from jirx.transforms.sequences import carry_sequences
 from jirx.transforms.staging import StagedBlock
 from jirx.transforms.values import Static
 
@@ -29,7 +30,7 @@ class Lowered:
     def __init__(self, program: ir.Program) -> None:
         if missing := unsupported(program):
             raise UnsupportedOpError(missing)
-        self.program = program
+        self.program = program = carry_sequences(program)
         ops = tuple(op for op in program.ops if op.name not in ir.BOUNDARY_OPS)
         args = (*program.parameters.values(), *program.inputs.values())
         block = ir.Block(args, ops, (*program.outputs.values(), *program.updates.values()))
@@ -78,7 +79,7 @@ class Lowered:
                 weights[index] = narrowed(weights[index], f"the weight {name!r}")
             results = self._run(weights, inputs, key)
         count = len(self.program.outputs)
-        return pack_outputs(self.program, results[:count]), dict(
+        return pack_outputs(self.program, results[:count], inputs), dict(
             zip(self.program.updates, results[count:], strict=True)
         )
 
