@@ -7,7 +7,6 @@ from typing import Any
 
 import jax
 import numpy as np
-from jax.sharding import SingleDeviceSharding
 
 from jirx.errors import NotStaticError
 from jirx.ops import faults
@@ -89,7 +88,7 @@ def shortcut_key(args: Sequence[Any], kwargs: Mapping[str, Any]) -> Hashable:
     """Identifies a call on one unsharded JAX array by its dtype and other arguments, or returns None."""
     try:
         x = args[0]
-        if isinstance(x, jax.core.Tracer) or type(x.sharding) is not SingleDeviceSharding:
+        if isinstance(x, jax.core.Tracer) or x.sharding.num_devices > 1:
             return None
         # This is the quickest way to freeze nested lists, and it tells 1 from 1.0.
         return x.dtype, marshal.dumps((args[1:], kwargs), 2)
@@ -103,4 +102,4 @@ def has_plain_settings(args: Sequence[Any], kwargs: Mapping[str, Any]) -> bool:
 
 
 def is_traced_or_sharded(x: Any) -> bool:
-    return isinstance(x, jax.core.Tracer) or (isinstance(x, jax.Array) and len(x.sharding.device_set) > 1)
+    return isinstance(x, jax.core.Tracer) or (isinstance(x, jax.Array) and x.sharding.num_devices > 1)
