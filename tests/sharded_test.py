@@ -17,6 +17,7 @@ import jirx
 import jirx.nnx
 from jirx import ops
 from jirx.distributed import Partial, ProcessMesh, Replicate, Shard, placements, shard_tensor
+from tests import legacy_programs as legacy
 from tests.distributed.helpers import collectives, grid, layout
 from tests.reference import PaddleTestCase, export_layer, run_saved, static_mode
 
@@ -258,6 +259,15 @@ class InferenceTest(PaddleTestCase):
         model = build(lambda x: ops.masked_select(ops.reshape(x, [-1]), ops.reshape(x > 0, [-1])) * 2, 3)
         x = self.normal(8, 3)
         self.assert_close(model.shard(LINE)(x), x[x > 0] * 2)
+
+    def test_ragged_input_stays_whole(self):
+        program, block = legacy.new_program()
+        rows, total = legacy.add_feed(block, "x", (-1, 2), lod_level=1), legacy.add_var(block, "y", (-1, 2))
+        legacy.add_op(block, "sequence_pool", {"X": rows}, {"Out": total}, {"pooltype": "SUM"})
+        legacy.add_fetch(block, total)
+        (path := self.folder() / "model.pdmodel").write_bytes(program.SerializeToString())
+        sequences = [self.normal(3, 2), self.normal(2, 2)]
+        self.assert_close(jirx.load(path).shard(LINE)(sequences), np.stack([x.sum(0) for x in sequences]))
 
     def test_weights_go_straight_to_their_shards(self):
         model = build(lambda x: x @ jirx.parameter("w", (56, 72), init=np.float32(1)), 56)

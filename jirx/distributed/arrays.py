@@ -55,7 +55,7 @@ def reshard(dist_tensor: Any, mesh: AnyMesh, placements: Layout) -> jax.Array:
         return put(x, sharding)
     if isinstance(x, jax.core.Tracer):
         raise InputError("JAX cannot make a traced value Partial: do that outside jit, grad and vmap")
-    whole = put(x, sharding.update(spec=spec.update(unreduced=frozenset())))
+    whole = put(x, sharding.update(spec=PartitionSpec(*spec.partitions)))
     return jax.sharding.reshard(whole, sharding)
 
 
@@ -68,7 +68,7 @@ def summed(x: Any) -> Any:
     """Adds up the parts of a Partial array, and returns anything else as it is."""
     if not isinstance(x, jax.Array) or not (spec := jax.typeof(x).sharding.spec).unreduced:
         return x
-    return jax.sharding.reshard(x, _sharding_of(x).update(spec=spec.update(unreduced=frozenset())))
+    return jax.sharding.reshard(x, _sharding_of(x).update(spec=PartitionSpec(*spec.partitions)))
 
 
 def placements(array: jax.Array) -> list[Placement]:

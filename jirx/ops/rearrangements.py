@@ -7,7 +7,6 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 from jax.sharding import NamedSharding
 
 from jirx.distributed import rules
@@ -39,7 +38,10 @@ class Rearrangement(abc.ABC):
 
 @dataclasses.dataclass(frozen=True)
 class Roll(Rearrangement):
-    """A rotation by `sign` times each shift. A shift of None is an operand, and axis None flattens."""
+    """A rotation by `sign` times each shift, which lies between 0 and its axis's length.
+
+    A shift of None is an operand, and an axis of None stands for the flattened tensor.
+    """
 
     shifts: tuple[int | None, ...]
     axes: tuple[int | None, ...]
@@ -49,11 +51,20 @@ class Roll(Rearrangement):
         def rotate(x: jax.Array, *traced: jax.Array) -> jax.Array:
             given = iter(traced)
             for shift, axis in zip(self.shifts, self.axes, strict=True):
-                x = jnp.roll(x, self.sign * (next(given) if shift is None else shift), axis)
+                line = x.ravel() if axis is None else x
+                x = self._rotated(line, next(given) if shift is None else shift, axis or 0).reshape(x.shape)
             return x
 
         moved = [axis for axis in range(x.ndim) if axis in self.axes or None in self.axes]
         return _keeping_layout(rotate, moved, x, *fixed)
+
+    def _rotated(self, x: jax.Array, shift: Any, axis: int) -> jax.Array:
+        length = x.shape[axis]
+        start = length - shift if self.sign > 0 else shift
+        if isinstance(start, jax.Array):
+            return jax.lax.dynamic_slice_in_dim(jax.lax.concatenate([x, x], axis), start, length, axis)
+        tail, head = (jax.lax.slice_in_dim(x, *ends, axis=axis) for ends in ((start, length), (0, start)))
+        return jax.lax.concatenate([tail, head], axis)
 
     def inverse(self, x_type: Any) -> "Roll":
         return dataclasses.replace(self, sign=-self.sign)

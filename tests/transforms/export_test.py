@@ -65,6 +65,15 @@ class ExportTest(PaddleTestCase):
                 ):
                     self.assert_close(actual, expected.numpy())
 
+    def test_loop_over_a_symbolic_size(self):
+        def doubled_for_each_row(x):
+            rows = ops.shape64(x)[0]
+            return ops.while_loop(lambda i, y: i < rows, lambda i, y: (i + 1, y * 2), [np.int64(0), x])[1]
+
+        exported = jirx.build(doubled_for_each_row, x=jirx.TensorType((None, 2))).export()
+        for x in (self.normal(1, 2), self.normal(3, 2)):
+            self.assert_close(exported.call(x), x * 2 ** len(x))
+
     def test_spellings_of_a_shape(self):
         model = self.model(None, 2, None)
         for args, kwargs, expected in (
