@@ -271,7 +271,7 @@ def yolo_box(
 ) -> tuple[Tensor, Tensor]:
     """Returns boxes `[batch, n, 4]` in pixels, and scores `[batch, n, classes]`.
 
-    A row of `img_size` is a height and a width. Both results are zero where the objectness is below `conf_thresh`.
+    A row of `img_size` is a height and a width. Below an objectness of `conf_thresh`, both results are 0.
     """
     count = len(anchors) // 2
     if x.ndim != 4 or x.shape[1] != count * (5 + iou_aware + class_num):

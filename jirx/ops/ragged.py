@@ -63,7 +63,11 @@ def locate(lengths: Tensor, rows: Tensor) -> tuple[Tensor, Tensor]:
     """Returns the sequence of each row number and the row's place in it. Filler stands for the last item."""
     ends = jnp.cumsum(lengths, dtype=np.int32)
     rows = jnp.minimum(rows, ends[-1] - 1)
-    sequence = jnp.searchsorted(ends, rows, side="right", method="scan_unrolled")
+    if jax.export.is_symbolic_dim(ends.shape[0]):
+        # A binary search needs to know how long it may take.
+        sequence = (rows[..., None] >= ends).sum(axis=-1, dtype=np.int32)
+    else:
+        sequence = jnp.searchsorted(ends, rows, side="right", method="scan_unrolled")
     return sequence, jnp.maximum(rows - starts_of(lengths)[sequence], 0)
 
 
@@ -92,13 +96,14 @@ def compacted(dense: Tensor, keep: Tensor, fill: Any = 0) -> tuple[Tensor, Tenso
 
 
 @jax.jit
-def _end_to_end(counts: Tensor, padded: Sequence[Tensor]) -> tuple[list[Tensor], Tensor]:
+def end_to_end(counts: Tensor, padded: Sequence[Tensor]) -> tuple[list[Tensor], Tensor]:
+    """Is `joined` with filler rows, and the number of real ones."""
     return [to_rows(dense, counts) for dense in padded], counts.sum()
 
 
 def joined(counts: Tensor, *padded: Tensor) -> list[Tensor]:
     """Returns, for each array, the first `counts[i]` items of each of its entries, end to end."""
-    arrays, total = _end_to_end(counts, padded)
+    arrays, total = end_to_end(counts, padded)
     return [trimmed(rows, total) for rows in arrays]
 
 

@@ -116,7 +116,7 @@ def roi_align(
     starts, ends = (corner * spatial_scale - (0.5 if aligned else 0) for corner in (starts, ends))
     sizes = (ends - starts if aligned else jnp.maximum(ends - starts, 1)) / jnp.asarray(bins, starts.dtype)
     grids = jnp.full_like(sizes, sampling_ratio) if sampling_ratio > 0 else jnp.maximum(jnp.ceil(sizes), 0)
-    is_bounded = grids.prod(axis=1).sum() < 2**31
+    is_bounded = grids.prod(axis=1).sum() < 2.0**31
     faults.require(is_bounded, "the boxes are so large that they have over 2**31 samples")
     (height, width), dtype = x.shape[2:], x.dtype
 

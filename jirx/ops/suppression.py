@@ -16,7 +16,7 @@ from jax import lax
 from jirx.errors import InputError
 from jirx.ops.boxes import overlap
 from jirx.ops.parameters import Tensor
-from jirx.ops.ragged import joined, positions, require_rows, starts_of
+from jirx.ops.ragged import end_to_end, joined, positions, require_rows, starts_of
 from jirx.ops.registry import op
 from jirx.ops.sizes import trimmed
 from jirx.ops.spellings import Legacy
@@ -138,7 +138,7 @@ def _rows(labels: Tensor, scores: Tensor, boxes: Tensor) -> Tensor:
 
 
 def _nothing(images: Any, dtype: Any) -> tuple[Tensor, Tensor, Tensor]:
-    return jnp.zeros((0, 6), dtype), jnp.zeros((0, 1), np.int32), jnp.zeros(images, np.int32)
+    return jnp.zeros((images, 1, 6), dtype), jnp.zeros((images, 1, 1), np.int32), jnp.zeros(images, np.int32)
 
 
 def _check_shared_boxes(bboxes: Tensor, scores: Tensor) -> None:
@@ -164,9 +164,9 @@ def _detect(
     capacity = limited(settings.keep_top_k, classes * limited(settings.nms_top_k, size))
     measure = functools.partial(overlap, offset=settings.offset)
 
-    def search(boxes: Tensor, table: Tensor, limit: Any) -> tuple[Tensor, Tensor, Tensor]:
+    def search(boxes: Tensor, table: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         table = _candidates(table, settings.score_threshold, settings.background)
-        return greedy_picks(boxes, table, measure, threshold, limit, settings.nms_top_k, eta)
+        return greedy_picks(boxes, table, measure, threshold, capacity, settings.nms_top_k, eta)
 
     def by_class(labels: Tensor, indices: Tensor, count: Tensor, within: Tensor) -> tuple[Tensor, Tensor]:
         keys = jnp.where(positions(capacity) < count, labels, classes)
@@ -174,7 +174,7 @@ def _detect(
         return labels, indices
 
     def with_shared_boxes(image: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        labels, indices, count = search(bboxes[image], scores[image], capacity)
+        labels, indices, count = search(bboxes[image], scores[image])
         labels, indices = by_class(labels, indices, count, positions(capacity))
         return (
             _rows(labels, scores[image, labels, indices], bboxes[image, indices]),
@@ -185,12 +185,11 @@ def _detect(
     def with_own_boxes(span: tuple[Tensor, Tensor]) -> tuple[Tensor, Tensor, Tensor]:
         place = positions(size) - span[0]
         table = jnp.where((place >= 0) & (place < span[1]), scores.T, -jnp.inf)
-        # One more pick shows whether keep_top_k cut any off. Only then does Paddle order a class by index.
-        labels, indices, count = search(bboxes, table, capacity + 1)
-        within = jnp.where(count > capacity, indices[:-1], positions(capacity))
-        labels, indices = by_class(labels[:-1], indices[:-1], count, within)
+        labels, indices, count = search(bboxes, table)
+        # In this form Paddle orders a class by index, not by score.
+        labels, indices = by_class(labels, indices, count, indices)
         rows = _rows(labels, scores[indices, labels], bboxes[indices, labels])
-        return rows, indices * classes + labels, jnp.minimum(count, capacity)
+        return rows, indices * classes + labels, count
 
     # Images go in turn: a vmap would copy every score on each trip, to hold the finished images still.
     if rois_num is None:
@@ -200,10 +199,25 @@ def _detect(
     return rows, indices[..., None], counts
 
 
-@op(
-    Legacy("multiclass_nms3", "Out Index NmsRoisNum"),
-    Legacy("multiclass_nms2", "Out Index"),
-)
+def _detections(
+    bboxes: Tensor, scores: Tensor, rois_num: Tensor | None, settings: _Settings, threshold: float, eta: float
+) -> tuple[Tensor, Tensor, Tensor]:
+    """Is `_detect`, after checking the operands."""
+    if scores.ndim != 2:
+        _check_shared_boxes(bboxes, scores)
+        images, rois_num = scores.shape[0], None
+    elif bboxes.shape != (*scores.shape, 4):
+        raise InputError(f"scores of shape {scores.shape} need a box each, not the shape {bboxes.shape}")
+    else:
+        rois_num = jnp.full(1, scores.shape[0], np.int32) if rois_num is None else rois_num
+        require_rows(scores, rois_num)
+        images = rois_num.shape[0]
+    if 0 in (*scores.shape, settings.nms_top_k, settings.keep_top_k):
+        return _nothing(images, bboxes.dtype)
+    return _detect(bboxes, scores, rois_num, settings, threshold, eta)
+
+
+@op(Legacy("multiclass_nms3", "Out Index NmsRoisNum"), Legacy("multiclass_nms2", "Out Index"))
 def multiclass_nms3(
     bboxes: Tensor,
     scores: Tensor,
@@ -234,20 +248,9 @@ def multiclass_nms3(
       A row of class, score and box for each detection, by image and then by class; the index of each in the
       flattened boxes; and how many each image has.
     """
-    if scores.ndim != 2:
-        _check_shared_boxes(bboxes, scores)
-        images, rois_num = scores.shape[0], None
-    elif bboxes.shape != (*scores.shape, 4):
-        raise InputError(f"scores of shape {scores.shape} need a box each, not the shape {bboxes.shape}")
-    else:
-        rois_num = jnp.full(1, scores.shape[0], np.int32) if rois_num is None else rois_num
-        require_rows(scores, rois_num)
-        images = rois_num.shape[0]
-    if 0 in (*scores.shape, nms_top_k, keep_top_k):
-        return _nothing(images, bboxes.dtype)
     settings = _Settings(score_threshold, nms_top_k, keep_top_k, background_label, int(not normalized))
-    rows, indices, counts = _detect(bboxes, scores, rois_num, settings, nms_threshold, nms_eta)
-    rows, indices = joined(counts, rows, indices)
+    *padded, counts = _detections(bboxes, scores, rois_num, settings, nms_threshold, nms_eta)
+    rows, indices = joined(counts, *padded)
     return rows, indices, counts
 
 
@@ -266,9 +269,11 @@ def multiclass_nms(
     rois_num: Tensor | None = None,
 ) -> tuple[Tensor, Tensor]:
     """Returns the rows and the counts of `multiclass_nms3`, but `[[-1]]` for the rows if there are none."""
-    limits = score_threshold, nms_top_k, keep_top_k, nms_threshold, normalized, nms_eta, background_label
-    rows, _, counts = multiclass_nms3(bboxes, scores, rois_num, *limits)
-    return jnp.full((1, 1), -1, rows.dtype) if rows.shape[0] == 0 else rows, counts
+    settings = _Settings(score_threshold, nms_top_k, keep_top_k, background_label, int(not normalized))
+    padded, _, counts = _detections(bboxes, scores, rois_num, settings, nms_threshold, nms_eta)
+    (rows,), total = end_to_end(counts, [padded])
+    rows = trimmed(jnp.where(total > 0, rows, -1), jnp.maximum(total, 1))
+    return trimmed(rows, jnp.where(total > 0, 6, 1), axis=1), counts
 
 
 def _decayed(
@@ -339,10 +344,11 @@ def matrix_nms(
     Other arguments and the results are those of `multiclass_nms3`, but an image's rows are ordered by score.
     """
     _check_shared_boxes(bboxes, scores)
-    if 0 in (*scores.shape, nms_top_k, keep_top_k):
-        return _nothing(scores.shape[0], bboxes.dtype)
     settings = _Settings(score_threshold, nms_top_k, keep_top_k, background_label, int(not normalized))
     sigma = gaussian_sigma if use_gaussian else None
-    rows, indices, counts = _detect_softly(bboxes, scores, settings, post_threshold, sigma)
+    if 0 in (*scores.shape, nms_top_k, keep_top_k):
+        rows, indices, counts = _nothing(scores.shape[0], bboxes.dtype)
+    else:
+        rows, indices, counts = _detect_softly(bboxes, scores, settings, post_threshold, sigma)
     rows, indices = joined(counts, rows, indices)
     return rows, indices, counts

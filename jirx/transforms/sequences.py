@@ -125,7 +125,7 @@ def _is_declared_ragged(value: ir.Value) -> bool:
 
 def _has_lengths(op: ir.Op) -> bool:
     """Whether a sequence op is in its form for padded batches, or has its steps already."""
-    if op.name == "sequence_unpad":
+    if op.name in ("sequence_unpad", "im2sequence", "lod_reset"):
         return len(op.results) > 1
     is_dense = op.name == "row_conv" and op["x"].rank == 3
     given = {"steps", "hyps_steps", "input_length", "hypslength"} | (
