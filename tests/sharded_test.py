@@ -150,6 +150,7 @@ class TrainingTest(PaddleTestCase):
         (losses, state), (wanted, _) = run(sharded), run(model)
         self.assert_close(losses, wanted, 1e-4)
         self.assertLessEqual(share_of_one_device(state), 0.15)
+        self.assertContainsSubset(sharded.report(x=x, y=y).collectives, {"all-gather", "all-reduce"})
         # Both moments of each matrix lie as the matrix does.
         matrices = [array.sharding.spec for array in state.values() if array.shape == (64, 8)]
         self.assertLen(matrices, 3)

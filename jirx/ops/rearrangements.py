@@ -63,7 +63,7 @@ class Roll(Rearrangement):
         start = length - shift if self.sign > 0 else shift
         if isinstance(start, jax.Array):
             return jax.lax.dynamic_slice_in_dim(jax.lax.concatenate([x, x], axis), start, length, axis)
-        tail, head = (jax.lax.slice_in_dim(x, *ends, axis=axis) for ends in ((start, length), (0, start)))
+        tail, head = (jax.lax.slice_in_dim(x, i, j, axis=axis) for i, j in ((start, length), (0, start)))
         return jax.lax.concatenate([tail, head], axis)
 
     def inverse(self, x_type: Any) -> "Roll":

@@ -107,8 +107,8 @@ def _weakest_assumption(traces: Callable[..., bool]) -> dict[str, int]:
 def _inner_symbols(shapes: dict[str, str]) -> list[str]:
     """Names the symbols that no first dimension holds."""
     parts = [shape.partition(",") for shape in shapes.values()]
-    in_first = {name for first, _, _ in parts for name in _SYMBOL.findall(first)}
-    return sorted({name for _, _, rest in parts for name in _SYMBOL.findall(rest)} - in_first)
+    in_first = set(_SYMBOL.findall(",".join(first for first, _, _ in parts)))
+    return sorted(set(_SYMBOL.findall(",".join(shapes.values()))) - in_first)
 
 
 def _by_name(program: ir.Program, args: Sequence[Any], kwargs: dict[str, Any]) -> dict[str, Any]:

@@ -55,7 +55,8 @@ def impose_plan(program: ir.Program, plan: Plan) -> ir.Program:
     """Constrains the inputs, the weights, their updates and the outputs. Gradients take the same layouts."""
     ops: list[ir.Op] = []
     updates = set(program.updates.values())
-    stored: dict[ir.Value, ir.Value] = {}
+    # For each fully sharded weight, the constraint that gathers it.
+    gathered: dict[ir.Value, ir.Op] = {}
 
     def on_mesh(splits: Splits) -> MeshLayout:
         return MeshLayout(plan.mesh, splits)
@@ -69,17 +70,32 @@ def impose_plan(program: ir.Program, plan: Plan) -> ir.Program:
                 ops += [read, keep]
             else:
                 keep = _constraint(read.result, on_mesh(kept))
-                stored[op.result] = keep.result
-                ops += [read, keep, _constraint(keep.result, on_mesh(used), op.result)]
+                gathered[op.result] = _constraint(keep.result, on_mesh(used), op.result)
+                ops += [read, keep, gathered[op.result]]
         elif (splits := _leaving_layout(op, plan)) is not None:
             ops += [leave := _constraint(op["x"], on_mesh(splits)), op.updated(x=leave.result)]
         elif not op.regions and not updates.isdisjoint(ir.values_in(op.results)):
-            # An optimizer updates each device's own part of a weight, with no need to gather it.
-            parts = {k: ir.map_values(lambda v: stored.get(v, v), nest) for k, nest in op.arguments.items()}
-            ops.append(op.updated(**parts))
+            ops += _updating_parts(op, gathered)
         else:
             ops.append(op)
     return ir.Program(tuple(ops))
+
+
+def _updating_parts(op: ir.Op, gathered: Mapping[ir.Value, ir.Op]) -> list[ir.Op]:
+    """Makes an optimizer update each device's own part of a weight, with no need to gather it."""
+    weights, grads = (ir.values_in(op.arguments.get(name)) for name in ("param", "grad"))
+    # Without these, the layout of the parts would spread from the gradients to the backward pass.
+    constraints = [
+        _constraint(grad, gathered[weight]["layout"])
+        for weight, grad in zip(weights, grads, strict=False)
+        if weight in gathered
+    ]
+    changed = {constraint["x"]: constraint.result for constraint in constraints}
+    changed |= {value: gathered[value]["x"] for value in op.operands if value in gathered}
+    arguments = {
+        name: ir.map_values(lambda v: changed.get(v, v), nest) for name, nest in op.arguments.items()
+    }
+    return [*constraints, op.updated(**arguments)]
 
 
 def _leaving_layout(op: ir.Op, plan: Plan) -> Splits | None:
