@@ -25,7 +25,7 @@ _Attended = tuple[Tensor, Tensor, Tensor]
 _FLASH_OUTPUTS = "out softmax softmax_lse"
 
 
-def _attend(
+def attend(
     q: Tensor,
     k: Tensor,
     v: Tensor,
@@ -103,7 +103,7 @@ def flash_attn(
     Array([2., 3.], dtype=float32)
     """
     visible = _causal(q.shape[1], k.shape[1], k.shape[1] - q.shape[1]) if causal else None
-    return _attend(
+    return attend(
         q, k, v, None, attn_mask, visible, 0 if is_test else dropout, _seeded(fixed_seed_offset, key)
     )
 
@@ -154,7 +154,7 @@ def _attend_rows(
         visible &= _causal(*bounds, ahead)
     q = to_dense(rows[0], steps_of(q_lengths, bounds[0]))
     k, v = (to_dense(x, steps_of(k_lengths, bounds[1])) for x in rows[1:])
-    out, weights, normalizer = _attend(q, k, v, visible=visible, **settings)
+    out, weights, normalizer = attend(q, k, v, visible=visible, **settings)
     return to_rows(out, q_lengths, rows[0].shape[0]), weights, normalizer
 
 
@@ -258,7 +258,7 @@ def memory_efficient_attention(
     settings["scale"] = None if scale < 0 else scale
     if cu_seqlens_q is None or cu_seqlens_k is None:
         visible = _causal(q.shape[1], k.shape[1], ahead) if causal else None
-        return _attend(q, k, v, visible=visible, **settings)[::2]
+        return attend(q, k, v, visible=visible, **settings)[::2]
     bounds = max_seqlen_q, max_seqlen_k
     out, _, normalizer = _attend_rows(
         (q[0], k[0], v[0]), (cu_seqlens_q, cu_seqlens_k), bounds, ahead, **settings
@@ -287,9 +287,39 @@ def variable_length_memory_efficient_attention(
         visible &= _causal(queries, keys)
     # Models allocate one mask for the longest input that they allow.
     bias = None if mask is None else mask[: q.shape[0], :, :queries, :keys]
-    return _attend(q.swapaxes(1, 2), k.swapaxes(1, 2), v.swapaxes(1, 2), scale, bias, visible)[0].swapaxes(
+    return attend(q.swapaxes(1, 2), k.swapaxes(1, 2), v.swapaxes(1, 2), scale, bias, visible)[0].swapaxes(
         1, 2
     )
+
+
+@op
+def fused_dot_product_attention(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    bias: Tensor | None = None,
+    cu_seqlen_q: Tensor | None = None,
+    cu_seqlen_kv: Tensor | None = None,
+    scaling_factor: float | None = None,
+    dropout_probability: float = 0.0,
+    is_training: bool = False,
+    mask_type_str: str = "none",
+    bias_type_str: str = "none",
+    *,
+    key: Key = None,
+) -> Tensor:
+    """Is cuDNN's attention. Its causal mask lines the first query up with the first key."""
+    if mask_type_str not in ("none", "causal", "padding", "padding_causal"):
+        raise InputError(f"the mask must be none, causal, padding or padding_causal, not {mask_type_str!r}")
+    if bias_type_str not in ("none", "post_scale_bias"):
+        raise InputError(f"the bias must be none or post_scale_bias, not {bias_type_str!r}")
+    visible: Any = _causal(q.shape[1], k.shape[1]) if "causal" in mask_type_str else True
+    if "padding" in mask_type_str:
+        if cu_seqlen_q is None or cu_seqlen_kv is None:
+            raise InputError("a padding mask needs cu_seqlen_q and cu_seqlen_kv")
+        visible &= _within(jnp.diff(cu_seqlen_q), jnp.diff(cu_seqlen_kv), q.shape[1], k.shape[1])
+    bias = None if bias_type_str == "none" else bias
+    return attend(q, k, v, scaling_factor, bias, visible, dropout_probability * is_training, key)[0]
 
 
 @op
@@ -309,7 +339,7 @@ def multihead_matmul(
         raise InputError("of the queries, keys and values, exactly the keys must be transposed")
     projected = input @ w.reshape(w.shape[0], -1) + bias.ravel()
     q, k, v = jnp.moveaxis(projected.reshape(*input.shape[:2], 3, head_number, -1), 2, 0)
-    return lax.collapse(_attend(q, k, v, alpha, bias_qk)[0], 2)
+    return lax.collapse(attend(q, k, v, alpha, bias_qk)[0], 2)
 
 
 @op
@@ -321,7 +351,7 @@ def fused_softmax_mask(x: Tensor, mask: Tensor) -> Tensor:
 @op
 def fused_softmax_mask_upper_triangle(x: Tensor) -> Tensor:
     """Returns the softmax along the last axis of what lies on and below the diagonal."""
-    return softmax(jnp.where(jnp.tri(*x.shape[-2:], dtype=bool), x, -jnp.inf))
+    return softmax(jnp.where(jnp.tri(x.shape[-2], x.shape[-1], dtype=bool), x, -jnp.inf))
 
 
 @op(Legacy("fused_rotary_position_embedding", "out_q out_k out_v"))

@@ -26,7 +26,7 @@ from jirx.ops.spellings import Legacy
 _RUNTIME_SHAPE = "@ALL_KERNELS_MUST_COMPUTE_RUNTIME_SHAPE@"
 
 
-def _activated(x: Tensor, name: str, alpha: float = 0.0, beta: float = 0.0) -> Tensor:
+def activated(x: Tensor, name: str, alpha: float = 0.0, beta: float = 0.0) -> Tensor:
     """Applies an activation by the name that fusion passes give it."""
     table: dict[str, Callable[[Tensor], Tensor]] = {
         **dict.fromkeys(("", "identity", "none"), lambda x: x),
@@ -50,7 +50,8 @@ def _activated(x: Tensor, name: str, alpha: float = 0.0, beta: float = 0.0) -> T
     return table[name](x)
 
 
-def _plus(x: Tensor, *terms: Tensor | None) -> Tensor:
+def plus(x: Tensor, *terms: Tensor | None) -> Tensor:
+    """Adds the terms that are given."""
     return sum((term for term in terms if term is not None), x)
 
 
@@ -115,7 +116,7 @@ def fused_rms_norm_quant(
 
     This is `rms_norm` up to Paddle 3.2. A positive `quant_scale` makes the first result int8.
     """
-    total = _plus(x, residual, bias)
+    total = plus(x, residual, bias)
     y, inverse = _rms_normalized(total, norm_weight, axis_of(begin_norm_axis, x.ndim), epsilon)
     y = (y if norm_bias is None else y + norm_bias.reshape(x.shape[begin_norm_axis:])).astype(x.dtype)
     return _quantized(y, quant_scale, quant_round_type, quant_max_bound, quant_min_bound), total, inverse
@@ -140,7 +141,7 @@ def fused_bias_residual_layernorm(
 
     With a residual but neither `norm_weight` nor `norm_bias`, nothing is normalized.
     """
-    total = _plus(x, None if residual is None else residual_alpha * residual, bias)
+    total = plus(x, None if residual is None else residual_alpha * residual, bias)
     y, mean, variance = layer_norm(total, norm_weight, norm_bias, epsilon, begin_norm_axis)
     if residual is not None and norm_weight is None and norm_bias is None:
         y = total
@@ -166,7 +167,7 @@ def fused_embedding_eltwise_layernorm(
 ) -> Tensor:
     """Looks each of the ids `[batch, time]` up in its table, and returns the layer norm of the sum."""
     rows = [embedding(x.reshape(x.shape[:2]), table) for x, table in zip(ids, embs, strict=True)]
-    return layer_norm(_plus(*rows), scale, bias, epsilon, 2)[0]
+    return layer_norm(plus(*rows), scale, bias, epsilon, 2)[0]
 
 
 @op(Legacy("add_group_norm_silu", "y residual_out mean variance"))
@@ -181,9 +182,9 @@ def add_group_norm_silu(
     activation: str = "",
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     """Returns the activated group norm of `x + residual`, that sum, and its mean and variance."""
-    total = _plus(x, residual)
+    total = plus(x, residual)
     y, mean, variance = group_norm(total, scale, bias, epsilon, groups, data_format)
-    return _activated(y, activation), total, mean, variance
+    return activated(y, activation), total, mean, variance
 
 
 @op
@@ -214,13 +215,13 @@ def fused_bias_act(
     dtypes = {"default": x.dtype, "fp32": np.float32, "fp16": np.float16, "bf16": jnp.bfloat16}
     if compute_dtype not in dtypes or not jnp.issubdtype(dtypes[compute_dtype], jnp.floating):
         raise InputError(f"compute_dtype must name a float (fp32, fp16 or bf16), not {compute_dtype!r}")
-    x = _plus((x if dequant_scales is None else x * dequant_scales).astype(dtypes[compute_dtype]), bias)
+    x = plus((x if dequant_scales is None else x * dequant_scales).astype(dtypes[compute_dtype]), bias)
     if gate := {"swiglu": "silu", "geglu": "gelu"}.get(act_method):
         first, second = jnp.split(x, 2, axis=-1)
-        y = _activated(first, gate) * second
+        y = activated(first, gate) * second
     else:
-        y = _activated(x, act_method)
-    y = _plus(y, shift) * (1 if smooth is None else smooth)
+        y = activated(x, act_method)
+    y = plus(y, shift) * (1 if smooth is None else smooth)
     return _quantized(y, quant_scale, quant_round_type, quant_max_bound, quant_min_bound)
 
 
@@ -238,7 +239,7 @@ def fc(
     With `padding_weights`, `w` has four rows and four columns to spare.
     """
     y = lax.collapse(input, in_num_col_dims) @ (w[:-4, :-4] if padding_weights else w)
-    return _activated(y if bias is None else y + bias.ravel(), activation_type)
+    return activated(y if bias is None else y + bias.ravel(), activation_type)
 
 
 @op
@@ -260,7 +261,7 @@ def fused_gemm_epilogue(
 ) -> tuple[Tensor, Tensor]:
     """Returns `activation(x @ y + bias)`, and that before the activation. Its gelu is the tanh form."""
     total = matmul(x, y, trans_x, trans_y) + bias
-    return _activated(total, "gelu_tanh" if activation == "gelu" else activation), total
+    return activated(total, "gelu_tanh" if activation == "gelu" else activation), total
 
 
 @op(Legacy("fused_fc_elementwise_layernorm", "Out Mean Variance"))
@@ -344,7 +345,7 @@ def fused_conv2d_add_act(
     is_last = data_format == "NHWC"
     filter = jnp.moveaxis(filter, -1, 1) if is_last else filter
     y = conv2d(input, filter, strides, paddings, padding_algorithm, dilations, groups, data_format)
-    y = _activated(_plus(_biased(y, bias, data_format), residual_data), activation, fuse_alpha)
+    y = activated(plus(_biased(y, bias, data_format), residual_data), activation, fuse_alpha)
     ends = list(itertools.accumulate(split_channels))
     return y, jnp.split(y, ends, axis=-1 if is_last else 1)[:-1]
 
@@ -368,8 +369,8 @@ def fused_conv2d(
 ) -> Tensor:
     """Is the convolution with a bias, a residual and an activation of programs optimized for oneDNN."""
     y = conv2d(input, filter, strides, paddings, padding_algorithm, dilations, groups, data_format)
-    y = _plus(_biased(y, bias, data_format), residual_param if fuse_residual_connection else None)
-    return _activated(y, fuse_activation, fuse_alpha, fuse_beta)
+    y = plus(_biased(y, bias, data_format), residual_param if fuse_residual_connection else None)
+    return activated(y, fuse_activation, fuse_alpha, fuse_beta)
 
 
 @op(
@@ -392,7 +393,7 @@ def fused_elemwise_add_activation(
         )
 
     def unary(name: str, z: Tensor) -> Tensor:
-        return z * scale if name == "scale" else _activated(z, "gelu_tanh" if name == "gelu" else name)
+        return z * scale if name == "scale" else activated(z, "gelu_tanh" if name == "gelu" else name)
 
     def binary(name: str, *operands: Tensor) -> Tensor:
         rank = max(z.ndim for z in operands)
@@ -447,6 +448,6 @@ def fused_bias_dropout_residual_layer_norm(
 ) -> tuple[Tensor, ...]:
     """Returns the layer norm of `dropout(x + bias) + residual`, that sum, the mask, mean and variance."""
     settings = dropout_rate, is_test, dropout_implementation, dropout_seed, dropout_fix_seed
-    kept, mask = dropout(_plus(x, bias), None, *settings, key=key)
+    kept, mask = dropout(plus(x, bias), None, *settings, key=key)
     y, mean, variance = layer_norm(kept + residual, ln_scale, ln_bias, ln_epsilon, x.ndim - 1)
     return y, kept + residual, mask, mean, variance

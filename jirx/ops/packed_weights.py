@@ -35,7 +35,7 @@ def _tile_shape(inputs: int, outputs: int, bits: int) -> tuple[int, ...]:
 
 def _packed(levels: Tensor, bits: int) -> Tensor:
     codes = (levels + 2 ** (bits - 1)).astype(np.uint8)
-    codes = codes.reshape(_tile_shape(*levels.shape, bits)).transpose(_STORED_ORDER).ravel()
+    codes = codes.reshape(_tile_shape(len(levels), levels.shape[1], bits)).transpose(_STORED_ORDER).ravel()
     if bits == 4:
         codes = codes[::2] | codes[1::2] << 4
     return lax.bitcast_convert_type(codes, np.int8).reshape(-1, levels.shape[0])

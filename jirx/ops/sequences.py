@@ -67,7 +67,7 @@ def sequence_pool(x: Tensor, pooltype: str = "AVERAGE", pad_value: float = 0.0, 
     dense, lengths = _dense(x, steps), along_rows(lengths_of(steps), x)
     if pooltype in ("AVERAGE", "SUM", "SQRT"):
         counts = jnp.maximum(lengths, 1).astype(x.dtype)
-        pooled = dense.sum(axis=1) / {"AVERAGE": counts, "SUM": 1, "SQRT": jnp.sqrt(counts)}[pooltype]
+        pooled = dense.sum(axis=1) / counts ** {"AVERAGE": 1, "SUM": 0, "SQRT": 0.5}[pooltype]
     elif pooltype == "MAX":
         # Indexing sends the gradient to the first of equal maxima, as Paddle does.
         best = jnp.where(along_rows(steps, dense), dense, -jnp.inf).argmax(axis=1, keepdims=True)

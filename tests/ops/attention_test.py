@@ -69,6 +69,17 @@ class AttentionTest(PaddleTestCase):
         found = ops.memory_efficient_attention(*operands, bias, causal=True)[0]
         self.assert_close(found, attend(*operands, np.tri(3, 5), bias))
 
+    def test_fused_dot_product_attention(self):
+        operands, bias, offsets = (
+            self.operands(),
+            self.normal(2, 4, 3, 5),
+            (np.int32([0, 3, 6]), np.int32([0, 1, 6])),
+        )
+        kinds = {"mask_type_str": "padding_causal", "bias_type_str": "post_scale_bias"}
+        found = ops.fused_dot_product_attention(*operands, bias, *offsets, 0.5, **kinds)
+        visible = np.tri(3, 5) * (np.arange(5) < np.reshape([1, 5], (2, 1, 1, 1)))
+        self.assert_close(found, attend(*operands, visible, bias, 0.5))
+
     def test_lengths(self):
         operands, lengths = self.operands(), (np.int32([3, 2]), np.int32([2, 5]))
         found = ops.variable_length_memory_efficient_attention(

@@ -156,6 +156,43 @@ class FusedTest(PaddleTestCase):
             {"functor_list": functors, "axis": 1, "scale": 0.5},
         )
 
+    @parameterized.parameters(False, True)
+    def test_transformer_blocks(self, normalize_before):
+        layer = paddle.nn.TransformerEncoderLayer(4, 2, 6, 0.0, "gelu", normalize_before=normalize_before)
+        layer.set_state_dict({name: self.normal(*x.shape) for name, x in layer.state_dict().items()})
+        w = {name.removeprefix("self_attn."): x.numpy() for name, x in layer.state_dict().items()}
+        x, mask = self.normal(2, 3, 4), self.normal(2, 2, 3, 3)
+        first = ("ln_scale", "ln_bias") if normalize_before else ("ln_scale_2", "ln_bias_2")
+        second = ("ln1_scale", "ln1_bias") if normalize_before else ("ln2_scale", "ln2_bias")
+        mode = {"pre_layer_norm": normalize_before, "is_test": True}
+        *_, attended = ops.fused_attention(
+            x,
+            qkv_weight=np.stack([w[f"{part}_proj.weight"].T.reshape(2, 2, 4) for part in "qkv"]),
+            qkv_bias=np.stack([w[f"{part}_proj.bias"].reshape(2, 2) for part in "qkv"]),
+            src_mask=mask,
+            out_linear_weight=w["out_proj.weight"],
+            out_linear_bias=w["out_proj.bias"],
+            **{first[0]: w["norm1.weight"], first[1]: w["norm1.bias"]},
+            **mode,
+        )
+        linear = {name.replace(".", "_"): x for name, x in w.items() if name.startswith("linear")}
+        norm = {second[0]: w["norm2.weight"], second[1]: w["norm2.bias"]}
+        found = ops.fused_feedforward(attended, **linear, **norm, act_method="gelu", **mode)
+        self.assert_close(found, layer(paddle.to_tensor(x), paddle.to_tensor(mask)).numpy())
+
+    def test_a_cache_gives_the_last_step_of_the_whole(self):
+        x, weights = (
+            self.normal(1, 3, 4),
+            {"qkv_weight": self.normal(4, 12), "out_linear_weight": self.normal(4, 4)},
+        )
+        settings = {"num_heads": 2, "transpose_qkv_wb": True, "is_test": True, **weights}
+        *_, cache, _ = ops.fused_attention(x[:, :2], **settings)
+        whole, last = (
+            ops.fused_attention(x, **settings)[-1],
+            ops.fused_attention(x[:, 2:], cache_kv=cache, **settings)[-1],
+        )
+        self.assert_close(last, np.asarray(whole)[:, 2:])
+
     def test_an_unknown_activation_is_refused(self):
         with self.assertRaisesRegex(jirx.InputError, "not 'cube'"):
             ops.fc(self.normal(1, 2), self.normal(2, 2), activation_type="cube")

@@ -124,6 +124,38 @@ class SequencesTest(PaddleTestCase):
             ),
         )
 
+    def test_fused_spellings(self):
+        op, x = self.writer.op, self.writer.feed(self.ragged(3))
+        gru = {"X": x, "WeightX": self.normal(3, 6), "WeightH": self.normal(2, 6), "Bias": self.normal(1, 6)}
+        lstm = {
+            "X": x,
+            "WeightX": self.normal(3, 8),
+            "WeightH": self.normal(2, 8),
+            "Bias": self.normal(1, 14),
+        }
+        layer = {"X": x, "Filter": self.normal(6, 2), "Bias": self.normal(1, 2)}
+        scratch = "XX BatchedInput ReorderedH0"
+        self.compare_with_paddle(
+            op("fusion_gru", gru, (-1, 2), {"is_reverse": True}, f"Hidden BatchedOut {scratch}"),
+            op(
+                "fusion_lstm",
+                lstm,
+                (-1, 2),
+                None,
+                f"Hidden Cell BatchedHidden BatchedCell ReorderedC0 CheckedCell {scratch}",
+            ),
+            op(
+                "fusion_seqconv_eltadd_relu",
+                layer,
+                (-1, 2),
+                {"contextLength": 2, "contextStart": -1},
+                "Out ColMat",
+            ),
+            op(
+                "fusion_seqpool_concat", {"X": [x, x]}, (-1, 6), {"pooltype": "SQRT", "axis": 1}, ragged=False
+            ),
+        )
+
     def test_ops_that_rearrange(self):
         op, a, b = self.writer.op, self.ragged(2), self.ragged(2, (2, 0, 20))
         x, y, rows = self.writer.feed(a), self.writer.feed(b), self.normal(3, 2)

@@ -1,4 +1,4 @@
-"""Legacy ops that leave a result's lengths unnamed, or fuse a recurrent layer with its projection."""
+"""Legacy ops that leave a result's lengths unnamed, or fuse a sequence op with its neighbours."""
 
 from jirx import ir
 from jirx.formats.legacy.node import Node, translates
@@ -21,3 +21,20 @@ def _fused_recurrence(node: Node) -> None:
     outputs = "Hidden Cell" if name == "lstm" else "Hidden"
     ignored = "use_seq Scale_data Shift_data"
     node.call(name, Legacy(node.type, outputs, ignored=ignored, weight="WeightH"), input=projected)
+
+
+@translates("fusion_seqconv_eltadd_relu")
+def _fused_convolution(node: Node) -> None:
+    if node.get("contextStride", 1) != 1:
+        node.reader.add(f"{node.type} with contextStride", {})
+    type = node.output_type()
+    window = {"context_length": node.get("contextLength"), "context_start": node.get("contextStart", 0)}
+    product = node.emit("sequence_conv", type, x=node.get("X"), filter=node.get("Filter"), **window)
+    node.call("relu", x=node.emit("add", type, x=product, y=node.get("Bias")))
+
+
+@translates("fusion_seqpool_concat")
+def _fused_pooling(node: Node) -> None:
+    pooltype = node.get("pooltype", "SUM")
+    pooled = tuple(node.emit("sequence_pool", x=x, pooltype=pooltype) for x in node.values("X"))
+    node.call("concat", x=pooled, axis=node.get("axis", 1))
