@@ -31,14 +31,18 @@ class _Resize:
     count: int
     scale: float
     align_corners: bool
+    op_name: str
 
     def step(self, dtype: Any) -> Any:
         """How far apart on the input axis the output cells are, rounded as in Paddle's kernels."""
         static = isinstance(self.size, int) and isinstance(self.count, int)
         xp = np if static else jnp
         size, count = (xp.asarray(n).astype(dtype) for n in (self.size, self.count))
+        # For a single cell, Paddle's image kernels stay at the start of the axis, and the others do not.
+        if self.count == 1 and (self.align_corners or self.op_name in ("bilinear_interp", "bicubic_interp")):
+            return dtype.type(0)
         if self.align_corners:
-            return (size - 1) / xp.maximum(count - 1, 1) * (self.count != 1)
+            return (size - 1) / xp.maximum(count - 1, 1)
         return dtype.type(1 / self.scale) if self.scale else size / count
 
     def sources(self, dtype: Any, half_pixel: bool) -> Any:
@@ -81,7 +85,7 @@ def _blend(x: Tensor, axis: int, first: Any, weights: list[Any]) -> Tensor:
 
 
 def _linear(x: Tensor, resize: _Resize, align_mode: int) -> Tensor:
-    half_pixel = align_mode == 0 and not resize.align_corners and resize.count != 1
+    half_pixel = align_mode == 0 and not resize.align_corners
     sources = resize.sources(x.dtype, half_pixel)
     xp = namespace(sources)
     fraction, first = xp.modf(xp.maximum(sources, 0))
@@ -150,6 +154,7 @@ _ARGUMENTS = """
 
 def _define(method: str, summary: str, antialias: bool = False) -> OpDef:
     """Registers one of the ops, which all share a signature."""
+    name = "interp_antialias" if antialias else f"{method}_interp"
 
     def interpolate(
         x: Tensor,
@@ -179,7 +184,7 @@ def _define(method: str, summary: str, antialias: bool = False) -> OpDef:
         if counts == sizes:
             return x
         resizes = [
-            _Resize(axis, size, count, 0 if step_from_sizes else factor, align_corners)
+            _Resize(axis, size, count, 0 if step_from_sizes else factor, align_corners, name)
             for axis, size, count, factor in zip(axes, sizes, counts, scales, strict=True)
         ]
         if interp_method == "nearest":
@@ -193,7 +198,6 @@ def _define(method: str, summary: str, antialias: bool = False) -> OpDef:
                 y = _cubic(y, resize) if interp_method == "bicubic" else _linear(y, resize, align_mode)
         return y.astype(x.dtype)
 
-    name = "interp_antialias" if antialias else f"{method}_interp"
     interpolate.__name__ = interpolate.__qualname__ = name
     interpolate.__doc__ = summary + _ARGUMENTS
     if antialias:

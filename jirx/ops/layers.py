@@ -1,5 +1,7 @@
 """Dropout, embeddings, and small layers with weights."""
 
+import math
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -8,7 +10,7 @@ from jax import lax
 from jirx.errors import InputError
 from jirx.ops import faults
 from jirx.ops.data_formats import positions, require_choice, require_rank, take
-from jirx.ops.parameters import Key, Scalar, Tensor
+from jirx.ops.parameters import Ints, Key, Scalar, Tensor
 from jirx.ops.registry import op, require_key
 from jirx.ops.spellings import Legacy
 from jirx.ops.static import namespace
@@ -18,6 +20,21 @@ TABLE_PLACEMENT = (
     "is_distributed remote_prefetch entry_config entry table_class table_names trainer_id slot grad_inplace "
     "epmap height_sections"
 )
+
+
+def _noise(key: jax.Array, shape: Ints) -> Tensor:
+    """Uniform numbers in [0, 1), made by hashing each element's index with words drawn from the key.
+
+    On a CPU, `jax.random.uniform` is a loop of passes over memory. This fuses into the op that uses it.
+    """
+    bits = lax.iota(np.uint32, math.prod(shape)).reshape(shape)
+    for word in jax.random.bits(key, (2,), np.uint32):
+        # The finalizer of MurmurHash3.
+        bits ^= word
+        bits = (bits ^ (bits >> 16)) * np.uint32(0x85EBCA6B)
+        bits = (bits ^ (bits >> 13)) * np.uint32(0xC2B2AE35)
+        bits ^= bits >> 16
+    return (bits >> 8).astype(np.int32).astype(np.float32) * 2**-24
 
 
 @op(
@@ -57,7 +74,7 @@ def dropout(
         return x if upscales else (x * (1 - p)).astype(x.dtype), jnp.ones(x.shape, np.uint8)
     if seed_tensor is not None or fix_seed:
         key = jax.random.key(seed if seed_tensor is None else seed_tensor.reshape(()))
-    kept = jax.random.uniform(require_key(key), x.shape, np.float32) >= p
+    kept = _noise(require_key(key), x.shape) >= p
     # Nothing is kept when p is 1, and the divisor then only has to be finite.
     scaled = (x * (1 / (1 - p + (p == 1)))).astype(x.dtype) if upscales else x
     return jnp.where(kept, scaled, 0), kept.astype(np.uint8)

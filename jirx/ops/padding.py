@@ -1,5 +1,6 @@
 """Padding with a constant, or with the tensor's own cells."""
 
+import functools
 from collections.abc import Sequence
 
 import jax.numpy as jnp
@@ -28,13 +29,19 @@ def _pad_from_cells(x: Tensor, axis: int, low: int, high: int, mode: str) -> Ten
         return x
     if size == 0 or (mode == "reflect" and isinstance(size, int) and max(low, high) >= size):
         raise InputError(f"cannot pad an axis of {size} by {low} and {high} in mode {mode!r}")
+    before, after = max(low, 0), max(high, 0)
+    cells = functools.partial(lax.slice_in_dim, x, axis=axis)
+    # Slices, unlike `jnp.pad`, work with a symbolic size.
     if mode == "reflect":
-        # Slices, unlike `jnp.pad`, work with a symbolic size.
-        before = lax.rev(lax.slice_in_dim(x, 1, max(low, 0) + 1, axis=axis), [axis])
-        after = lax.rev(lax.slice_in_dim(x, size - 1 - max(high, 0), size - 1, axis=axis), [axis])
-        x = lax.concatenate([before, x, after], axis)
+        first, last = (
+            lax.rev(cells(1, before + 1), [axis]),
+            lax.rev(cells(size - 1 - after, size - 1), [axis]),
+        )
+        x = lax.concatenate([first, x, last], axis)
+    elif mode == "circular" and max(before, after) <= size:
+        x = lax.concatenate([cells(size - before, size), x, cells(0, after)], axis)
     else:
-        widths = [(max(low, 0), max(high, 0)) if i == axis else (0, 0) for i in range(x.ndim)]
+        widths = [(before, after) if i == axis else (0, 0) for i in range(x.ndim)]
         x = jnp.pad(x, widths, "edge" if mode == "replicate" else "wrap")
     return lax.slice_in_dim(x, max(-low, 0), x.shape[axis] - max(-high, 0), axis=axis)
 
@@ -54,7 +61,7 @@ def _pad_space(
 def pad(x: Tensor, pad_value: Scalar = 0.0, paddings: Ints = ()) -> Tensor:
     """Pads with a constant. `paddings` holds the amounts before and after each axis, from the first on.
 
-    >>> pad(np.float32([1, 2]), 9, paddings=[1, 2])
+    >>> pad(jnp.array([1.0, 2.0]), 9, paddings=[1, 2])
     Array([9., 1., 2., 9., 9.], dtype=float32)
     """
     return _pad_constant(x, _pairs(paddings, x.ndim), pad_value)

@@ -43,7 +43,7 @@ _binary_cross_entropy.defjvps(
 def bce_loss(input: Tensor, label: Tensor) -> Tensor:
     """The binary cross entropy of probabilities. A logarithm counts as at least -100.
 
-    >>> bce_loss(np.float32([0.5, 0]), np.float32([1, 1]))
+    >>> bce_loss(jnp.array([0.5, 0.0]), jnp.ones(2))
     Array([  0.6931472, 100.       ], dtype=float32)
     """
     faults.require((input >= 0) & (input <= 1), "a probability is not between 0 and 1")

@@ -3,8 +3,8 @@
 import math
 from collections.abc import Sequence
 
-import jax
 import numpy as np
+from jax import lax
 
 from jirx.errors import InputError
 from jirx.ops import pooling_windows
@@ -162,7 +162,7 @@ def lp_pool2d(
         return window_maxima(x, windows)
     power = int(norm_type) if norm_type.is_integer() else norm_type
     sums = _window_sums(widened(x) ** power, windows)
-    return (jax.lax.sqrt(sums) if power == 2 else sums ** (1 / power)).astype(x.dtype)
+    return (lax.sqrt(sums) if power == 2 else sums ** (1 / power)).astype(x.dtype)
 
 
 @op
@@ -177,4 +177,4 @@ def spp(x: Tensor, pyramid_height: int, pooling_type: str = "max") -> Tensor:
             padding = (length * bins - x.shape[axis] + 1) // 2
             windows.append(Sliding(axis, x.shape[axis], bins, length, length, padding))
         levels.append(_pool(x, windows, pooling_type, True).reshape(x.shape[0], x.shape[1] * bins * bins))
-    return jax.lax.concatenate(levels, 1)
+    return lax.concatenate(levels, 1)
