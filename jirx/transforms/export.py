@@ -113,7 +113,7 @@ def _inner_symbols(shapes: dict[str, str]) -> list[str]:
 
 def _by_name(program: ir.Program, args: Sequence[Any], kwargs: dict[str, Any]) -> dict[str, Any]:
     if len(args) == 1 and isinstance(args[0], dict):
-        args, kwargs = (), args[0] | kwargs
+        return _by_name(program, [], args[0] | kwargs)
     names = list(program.inputs)
     if len(args) > len(names) or not kwargs.keys() <= set(names[len(args) :]):
         raise InputError(

@@ -81,7 +81,9 @@ class ReshapeTest(parameterized.TestCase):
 
         model = jirx.build(function, x=jirx.TensorType((None, 4, 8)))
         x = counting((6, 4, 8))
-        y = model.shard(MESH, inputs=layout("x,y,-"))(x)
+        sharded = model.shard(MESH, inputs=layout("x,y,-"))
+        self.assertIn("derive_layout", {op.name for op in sharded._compiled.lowered().program.walk()})
+        y = sharded(x)
         self.assertEqual(placements(y), layout("yx"))
         np.testing.assert_array_equal(y, model(x))
 
