@@ -1,7 +1,6 @@
 """The command's subcommands and flags."""
 
 import argparse
-import importlib.metadata
 import sys
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -14,7 +13,6 @@ from jirx.cli.terminal import Report
 
 def parse(argv: Sequence[str]) -> argparse.Namespace:
     parser = argparse_flags.ArgumentParser(prog="jirx", description="Runs PaddlePaddle models in JAX.")
-    parser.add_argument("--version", action=_Version, nargs=0, help="show the version and exit")
     subparsers = parser.add_subparsers(
         title="commands", metavar="COMMAND", required=True, parser_class=_Subparser
     )
@@ -74,12 +72,6 @@ class _Subparser(argparse.ArgumentParser):
             options.inputs = [*options.inputs, *(word for word in rest if not word.startswith("-"))]
             rest = [word for word in rest if word.startswith("-")]
         return options, rest
-
-
-class _Version(argparse.Action):
-    def __call__(self, parser: argparse.ArgumentParser, *args: object, **kwargs: object) -> None:
-        print(f"jirx {importlib.metadata.version('jirx')}")
-        parser.exit()
 
 
 def _model(parser: _Subparser) -> None:

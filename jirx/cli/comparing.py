@@ -59,6 +59,8 @@ class Comparison:
     def _first_to_part(self, source: Source) -> dict[str, Any] | None:
         program = eliminate_dead_code(self.model.program)
         read = {value for op in program.ops for value in op.reads}
+        # Paddle runs a loop in the memory of its condition and its variables.
+        read -= {value for op in program.ops if op.name == "while" for value in op.operands}
         values = [
             (op, v) for op in program.ops if op.name not in ir.BOUNDARY_OPS for v in ir.values_in(op.results)
         ]

@@ -15,6 +15,9 @@ def main(program: str, weights: str, inputs: str, outputs: str) -> None:
     config.disable_glog_info()
     config.disable_mkldnn()
     config.switch_ir_optim(False)
+    # These run even so, and take away values that are fetched.
+    for name in ("common_subexpression_elimination_pass", "constant_folding_pass"):
+        config.delete_pass(name)
     predictor = inference.create_predictor(config)
     with np.load(inputs) as arrays:
         for index, name in enumerate(arrays["names"].tolist()):

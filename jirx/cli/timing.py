@@ -12,7 +12,7 @@ import jax
 from jirx import ir
 from jirx.cli.terminal import Step
 from jirx.model import Model, on_device
-from jirx.transforms import optimize
+from jirx.transforms import optimize, to_jax
 from jirx.transforms.boundary import bind_inputs
 from jirx.transforms.interpreter import static_demand
 from jirx.transforms.preparing import Preparation
@@ -37,7 +37,7 @@ def time_layers(
     model: Model, inputs: Mapping[str, Any], key: jax.Array, repeat: int, step: Step
 ) -> list[dict[str, Any]]:
     """Runs the optimized program in stretches. XLA cannot fuse across them, so their sum is a little high."""
-    preparation = Preparation(optimize(model.program))
+    preparation = Preparation(to_jax(optimize(model.program)).program)
     program, rows = preparation.main, []
     ops = [op for op in program.ops if op.name not in ir.BOUNDARY_OPS]
     stretches, demand = _stretches(ops), static_demand(ops)

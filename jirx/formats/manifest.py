@@ -43,7 +43,9 @@ def pir_manifest(content: bytes) -> Manifest:
         raise FormatError("the JSON is nested deeper than any program") from None
     if not isinstance(document, dict) or "base_code" not in document:
         raise FormatError('this JSON is not a Paddle program: it has no "base_code"')
-    if (version := document["base_code"]["version"]) > NEWEST_VERSION:
+    if not isinstance(version := document["base_code"].get("version"), int | float):
+        raise FormatError(f"its version is {version!r}, which is not a number")
+    if version > NEWEST_VERSION:
         raise FormatError(f"it has PIR version {version}, and this jirx reads up to version {NEWEST_VERSION}")
     ops = level = _ops_in(document["program"])
     for _ in range(DEEPEST_NESTING + 1):

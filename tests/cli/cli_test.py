@@ -170,6 +170,11 @@ class CommandTest(samples.FilesTestCase):
         found = self.data(f"check {model} x.npy --against-paddle", code=1)
         self.assertEqual((found["first_op"]["op"], found["first_op"]["value"]), ("matmul", value))
 
+    def test_every_value_of_a_real_export_can_be_compared(self):
+        """No difference is below a negative tolerance, so the search runs, and stops at the first op."""
+        line = ["check", str(jirx.demo.FOLDER), "--against-paddle", "--tolerance=-1"]
+        self.assertIn("The first op whose values part is conv2d in /Sequential/", self.command(line, 1)[0])
+
     def test_progress_shows_only_on_a_terminal(self):
         self.assertEmpty(self.command("run pir x.npy")[1])
         terminal = io.StringIO()
