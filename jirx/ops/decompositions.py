@@ -35,7 +35,7 @@ def _mirrored(x: Tensor, upper: bool) -> Tensor:
 
 @_mirrored.defjvp
 def _mirrored_jvp(upper: bool, primals: Any, tangents: Any) -> tuple[Any, Any]:
-    return _mirrored(*primals, upper), *tangents
+    return _mirrored(primals[0], upper), tangents[0]
 
 
 def _is_upper(triangle: str) -> bool:

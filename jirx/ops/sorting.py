@@ -224,5 +224,5 @@ def searchsorted(
     if sorted_sequence.ndim > 1 and sorted_sequence.shape[:-1] != values.shape[:-1]:
         raise InputError(f"shapes {sorted_sequence.shape} and {values.shape} differ before their last axis")
     for _ in range(sorted_sequence.ndim - 1):
-        search = jax.vmap(search)  # type: ignore[assignment]
+        search = jax.vmap(search)
     return search(sorted_sequence, values).astype(np.int32 if out_int32 else canonical(np.int64))

@@ -118,6 +118,10 @@ class HistogramsTest(PaddleTestCase):
         with self.assertRaisesRegex(jirx.InputError, "negative"):
             ops.bincount(np.int32([1, -1]))
 
+    def test_legacy_integer_weights_add_up_to_float64(self):
+        inputs = {"X": np.int32([2, 0, 2]), "Weights": np.int32([1, 2, 3])}
+        self.check_legacy("bincount", inputs, {"Out": ((-1,), "int32")}, {}, np.float64([2, 0, 4]))
+
 
 if __name__ == "__main__":
     absltest.main()

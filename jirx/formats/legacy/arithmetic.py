@@ -28,12 +28,6 @@ _ELEMENTWISE = {
 _REDUCTIONS = {
     f"reduce_{name}": name for name in ("sum", "mean", "prod", "max", "min", "amax", "amin", "all", "any")
 } | {"frobenius_norm": "frobenius_norm", "logsumexp": "logsumexp"}
-_COUNTING_OUTPUTS = {
-    "kthvalue": "Out Indices",
-    "mode": "Out Indices",
-    "nanmedian": "Out MedianIndex",
-    "bincount": "Out",
-}
 
 
 @translates(*_ELEMENTWISE)
@@ -82,14 +76,25 @@ def _position_of_extreme(node: Node) -> None:
     node.call(node.type.replace("_", ""), dtype=node.dtype() or np.dtype(np.int64))
 
 
-@translates(*_COUNTING_OUTPUTS)
-def _counting(node: Node) -> None:
-    """Files declare the last result of these ops in the dtype of their input, and Paddle computes int64."""
-    outputs = _COUNTING_OUTPUTS[node.type]
-    if "Weights" not in node.inputs:
-        for name in node.outputs.get(outputs.split()[-1], ()):
-            node.reader.declared[name].type.dense.tensor.dtype = proto.encode_dtype(np.dtype(np.int64))
-    node.call(node.type, Legacy(node.type, outputs))
+def _redeclare(node: Node, slot: str, dtype: type) -> None:
+    """Corrects an output that files declare in the dtype of an input, although Paddle computes another."""
+    for name in node.outputs.get(slot, ()):
+        node.reader.declared[name].type.dense.tensor.dtype = proto.encode_dtype(np.dtype(dtype))
+
+
+@translates("kthvalue", "mode", "nanmedian")
+def _selection(node: Node) -> None:
+    positions = "MedianIndex" if node.type == "nanmedian" else "Indices"
+    _redeclare(node, positions, np.int64)
+    node.call(node.type, Legacy(node.type, f"Out {positions}"))
+
+
+@translates("bincount")
+def _bincount(node: Node) -> None:
+    weights = node.get("Weights")
+    if weights is None or weights.dtype != np.float32:
+        _redeclare(node, "Out", np.int64 if weights is None else np.float64)
+    node.call("bincount", weights=weights)
 
 
 @translates("isnan", "isinf", "isfinite")
