@@ -30,7 +30,13 @@ class Variables(ir.Emitter):
         self._header: list[ir.Op] = []
         self._parameters: dict[str, ir.Value] = {}
 
+    def type_of(self, name: str) -> Any:
+        """Returns the type that the file declares for a variable, in a format that declares any."""
+
     def read(self, variable: Hashable) -> Any:
+        if variable not in self.current and isinstance(type := self.type_of(str(variable)), ir.ArrayType):
+            # In a legacy program no op creates a tensor array.
+            self.write(variable, self.undefined(type))
         if variable not in self.current:
             raise FormatError(f"an op reads {variable!r}, which nothing defines")
         return self.current[variable]

@@ -4,6 +4,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax import lax
 from jax.extend.core import jaxpr_as_fun
@@ -80,7 +81,7 @@ class _Loop:
                 go = self._holds(leaves)
             if value is None:
                 raise NotStaticError(f"{error}. Such a loop runs only outside jit and vmap.") from None
-        return self._structure.unflatten(leaves)
+        return jax.tree.unflatten(self._structure, leaves)
 
     def _compiled(self, go: Any, leaves: list[Any]) -> list[Any]:
         @jax.jit
@@ -90,11 +91,15 @@ class _Loop:
                 return self._holds(leaves), leaves, collector.code
 
         _, after, code = trip.eval_shape(leaves)
+        # A Python number takes the dtype that the body gives it.
+        leaves = [
+            jnp.asarray(first, new.dtype) if type(first) in (int, float) else x
+            for first, x, new in zip(self._first, leaves, after, strict=True)
+        ]
         for label, old, new in zip(self._labels, leaves, after, strict=True):
             change = f"{self._name} changes {label} from {type_text(old)} to {type_text(new)}"
             if old.shape != new.shape:
                 raise NotStaticError(change)
-            # A Python number takes the dtype that the body gives it.
             if old.dtype != new.dtype and not old.weak_type:
                 raise InputError(change)
 
@@ -102,15 +107,17 @@ class _Loop:
             go, leaves, code = trip(state[0])
             return go if code is None else go & (code == 0), (leaves, code)
 
-        leaves = [x.astype(new.dtype) for x, new in zip(leaves, after, strict=True)]
+        leaves = [
+            x.astype(new.dtype) if x.dtype != new.dtype else x for x, new in zip(leaves, after, strict=True)
+        ]
         leaves, code = repeat(step, go, (leaves, None if code is None else np.int32(0)))
         return faults.settle(code, leaves)
 
     def _holds(self, leaves: list[Any]) -> Any:
-        return as_condition(self._cond(*self._structure.unflatten(leaves)), self._name)
+        return as_condition(self._cond(*jax.tree.unflatten(self._structure, leaves)), self._name)
 
     def _after_trip(self, leaves: list[Any]) -> list[Any]:
-        before = self._structure.unflatten(leaves)
+        before = jax.tree.unflatten(self._structure, leaves)
         after = self._body(*before)
         after = list(after) if isinstance(after, list | tuple) else [after]
         if len(after) != len(before):
@@ -162,7 +169,7 @@ def choose(pred: Any, true_fn: Callable[[], Any], false_fn: Callable[[], Any]) -
     def branch(traced: Any) -> Callable[[], list[Any]]:
         return lambda: placed_like(placed_like(jaxpr_as_fun(traced)(), first.out_avals), second.out_avals)
 
-    return jax.tree.structure(results).unflatten(lax.cond(pred, branch(first), branch(second)))
+    return jax.tree.unflatten(jax.tree.structure(results), lax.cond(pred, branch(first), branch(second)))
 
 
 def _returning_arrays(function: Callable[[], Any]) -> Callable[[], Any]:
@@ -180,8 +187,7 @@ def _layout(tree: Any) -> Any:
         return [_layout(item) for item in tree]
     if isinstance(tree, dict):
         return {key: _layout(item) for key, item in tree.items()}
-    structure = jax.tree.structure(tree)
-    return "tensor" if structure == jax.tree.structure(0) else structure
+    return "tensor" if jax.tree_util.all_leaves([tree]) else jax.tree.structure(tree)
 
 
 def _labels(name: str, tree: Any) -> list[str]:

@@ -37,24 +37,31 @@ def repeat(step: Callable[[Any], tuple[Any, Any]], go: Any, state: Any) -> Any:
     """Runs `go, state = step(state)` for as long as `go` holds. The state is a tree of fixed types."""
     traced, (go, *leaves) = _trace(lambda carry: step(carry[1]), (go, state))
     body = _Body(traced.jaxpr, len(traced.consts))
-    return jax.tree.structure(state).unflatten(_counted_loop(body, go, list(traced.consts), leaves)[1])
+    return jax.tree.unflatten(
+        jax.tree.structure(state), _counted_loop(body, go, list(traced.consts), leaves)[1]
+    )
 
 
 def scan(step: Callable[[Any], Any], count: Any, state: Any) -> Any:
     """Runs `state = step(state)` a static number of times. Its gradient keeps the values of every trip."""
     traced, leaves = _trace(step, state)
-    leaves, _ = lax.scan(lambda leaves, _: (jaxpr_as_fun(traced)(*leaves), None), leaves, length=count)
-    return jax.tree.structure(state).unflatten(leaves)
+    trips = lax.iota(np.int32, count)  # Unlike `length=`, its size may be symbolic.
+    leaves, _ = lax.scan(lambda leaves, _: (jaxpr_as_fun(traced)(*leaves), None), leaves, trips)
+    return jax.tree.unflatten(jax.tree.structure(state), leaves)
 
 
 def placed_like(arrays: Sequence[Any], types: Sequence[Any]) -> Arrays:
     """Spreads each array over the mesh axes that its type has, as JAX demands of carries and branches."""
-    return [
-        x
-        if _strong_type(x) == type.update(weak_type=False)
-        else jnp.where(True, x, ad.instantiate_zeros(ad.Zero(type)))
-        for x, type in zip(arrays, types, strict=True)
-    ]
+
+    def place(x: Any, type: Any) -> Any:
+        if _strong_type(x) == type.update(weak_type=False):
+            return x
+        zeros = ad.instantiate_zeros(ad.Zero(type))
+        # A sum takes the layouts of both its terms. Keys have no sum.
+        is_key = jnp.issubdtype(type.dtype, jax.dtypes.prng_key)
+        return jnp.where(True, x, zeros) if is_key else jnp.add(x, zeros)
+
+    return list(map(place, arrays, types))
 
 
 def _strong_type(x: Any) -> Any:
@@ -66,7 +73,9 @@ def _trace(step: Callable[[Any], Any], state: Any) -> tuple[ClosedJaxpr, Arrays]
     leaves, structure = jax.tree.flatten(state)
 
     def flat(*leaves: Any) -> Arrays:
-        return placed_like(jax.tree.leaves(step(structure.unflatten(leaves))), list(map(jax.typeof, leaves)))
+        return placed_like(
+            jax.tree.leaves(step(jax.tree.unflatten(structure, leaves))), list(map(jax.typeof, leaves))
+        )
 
     while True:
         traced = jax.make_jaxpr(flat)(*leaves)

@@ -120,10 +120,9 @@ def array_write(array: TensorArray, x: Tensor, i: Scalar) -> TensorArray:
     """
     faults.require(i >= 0, "the index is negative")
     array = _checked(array)
-    is_static = isinstance(i, int) and isinstance(array.length, int)
-    if is_static:
-        items = list(_as_list(array).items) + [None] * (i + 1 - array.length)  # type: ignore[list-item]
-        items[i] = x  # type: ignore[index]
+    if isinstance(i, int) and isinstance(array.length, int):
+        items = list(_as_list(array).items) + [None] * (i + 1 - array.length)
+        items[i] = x
         return ItemList(tuple(items))
     if isinstance(array, ItemList) or array.count is None:
         array = stacked(array, 1, x)

@@ -26,12 +26,13 @@ def simplify_control_flow(program: ir.Program) -> ir.Program:
     """Prepares loops and branches for compilation.
 
     It joins the two halves of a legacy if/else, drops the loop variables and branch results that nothing
-    needs or changes, moves invariant products out of loops, and gives a moving slice its fixed size.
+    needs or changes, moves invariant products out of loops, counts a range without making it, and gives a
+    moving slice its fixed size.
     """
     if not any(op.name in ("while", "if") for op in program.walk()):
         return program
     program = rewrite(program, _drop_copy)
-    program = rewrite(ir.Program(_joined(program.ops)), _bypass_unchanged, _size_slice)
+    program = rewrite(ir.Program(_joined(program.ops)), _bypass_unchanged, _skip_range, _size_slice)
     return ir.Program(_hoisted(_pruned(ir.Block(ops=program.ops)).ops))
 
 
@@ -53,7 +54,7 @@ def _joined(ops: Sequence[ir.Op]) -> tuple[ir.Op, ...]:
     """Turns `if (c) a`, `if (not c) b` and the selections between their results into one `if`."""
     ops = [_with_regions(op, [dataclasses.replace(b, ops=_joined(b.ops)) for b in op.regions]) for op in ops]
     producers = {value: op for op in ops for value in ir.values_in(op.results)}
-    readers = collections.defaultdict(list)
+    readers: dict[ir.Result, list[ir.Op]] = collections.defaultdict(list)
     groups = collections.defaultdict(list)
     for op in ops:
         for value in op.reads:
@@ -164,6 +165,24 @@ def _hoisted(ops: Sequence[ir.Op]) -> tuple[ir.Op, ...]:
             regions = [dataclasses.replace(body, ops=tuple(staying))]
         moved.append(_with_regions(op, regions))
     return tuple(moved)
+
+
+def _skip_range(op: ir.Op, graph: Graph) -> ir.Value | None:
+    """`for i in range(n)` is exported as a walk over `arange(n)`, which need not exist when `n` is data."""
+    arange = op.name in ("shape", "shape64", "slice") and graph.producer(op["input"], "arange")
+    if not arange or np.dtype(dtype := argument(arange, "dtype")).kind != "i":
+        return None
+    bounds = {name: argument(arange, name) for name in ("start", "end", "step")}
+    if not all(
+        isinstance(x, int) or getattr(x, "dtype", None) in (np.int32, np.int64) for x in bounds.values()
+    ):
+        return None
+    if op.name != "slice":
+        size_dtype = np.dtype("int64" if op.name == "shape64" else "int32")
+        return graph.emit("arange_shape", op.result.type, **bounds, dtype=size_dtype)
+    if argument(op, "decrease_axis"):
+        return graph.emit("arange_item", op.result.type, **bounds, index=op["starts"], dtype=dtype)
+    return None
 
 
 def _size_slice(op: ir.Op, graph: Graph) -> ir.Op | None:

@@ -19,6 +19,8 @@ from jirx.transforms.values import is_padded, unwrapped, wrapped
 # A loop that runs out of room starts over with the next of these. Each call starts from the first, so that
 # its numbers do not depend on the calls before it.
 _MAX_STEPS = [64 * 4**level for level in range(8)]
+# Work on a larger padded tensor would cost more than the compilations that it spares.
+_LARGEST_IN_TAIL = 2**18
 
 
 @jax.tree_util.register_dataclass
@@ -34,48 +36,65 @@ class _Measured:
 
 
 class ExactShapes:
-    """The compiled forms of one op, or one loop, whose results have sizes that depend on data."""
+    """The compiled forms of ops whose results have sizes that depend on data.
 
-    def __init__(self, op: ir.Op, wanted_static: frozenset[ir.Value]) -> None:
-        self._op, self._wanted_static = op, wanted_static
+    Args:
+      block: One op or loop, or else a tail: such an op and all that follows it. Running a tail padded spares
+        compiling it for every size.
+      wanted_static: The values that should be static if they can be.
+    """
+
+    def __init__(self, block: ir.Block, wanted_static: frozenset[ir.Value]) -> None:
+        self._block, self._wanted_static = block, wanted_static
         self._compiled = jax.jit(self._trace, static_argnums=0)
 
-    def __call__(self, env: Env, key: jax.Array | None) -> list[Any] | None:
-        """Returns the results, or None if the op has no padded form or the host cannot read their sizes."""
-        operands = [env[value] for value in self._op.reads]
+    def run(self, env: Env, key: jax.Array | None) -> Env | None:
+        """Returns what the block yields, or None if the host has to run it in another way."""
+        operands = [env[value] for value in self._block.captures]
         for max_steps in _MAX_STEPS:
-            results, code = self._compiled(max_steps, operands, key)
+            results, is_usable, code = self._compiled(max_steps, operands, key)
             leaves, structure = jax.tree.flatten(results, is_leaf=lambda x: isinstance(x, _Measured))
-            needed = [code, *(x.shape for x in leaves if isinstance(x, _Measured))]
-            if results is None or any(known(x) is None for x in needed):
+            shapes = [x.shape for x in leaves if isinstance(x, _Measured)]
+            if not known(is_usable) or any(known(x) is None for x in (code, *shapes)):
                 return None
             try:
                 faults.raise_fault(known(code))
             except InputError as error:
-                if OUT_OF_ROOM in str(error) and self._op.regions:
+                if not self._block.ops[0].regions:
+                    return None
+                if OUT_OF_ROOM in str(error):
                     continue
-                if self._op.regions:
-                    raise
-                return None
-            return structure.unflatten(x.cut() if isinstance(x, _Measured) else x for x in leaves)
+                raise
+            results = jax.tree.unflatten(structure, x.cut() if isinstance(x, _Measured) else x for x in leaves)
+            return dict(zip(self._block.yields, results, strict=True))
         return None
 
-    def _trace(self, max_steps: int, operands: list[Any], key: jax.Array | None) -> tuple[Any, Any]:
-        env, sizes = dict(zip(self._op.reads, map(unwrapped, operands), strict=True)), Sizes(operands)
+    def _trace(self, max_steps: int, operands: list[Any], key: jax.Array | None) -> tuple[Any, Any, Any]:
+        env, sizes = dict(zip(self._block.captures, map(unwrapped, operands), strict=True)), Sizes(operands)
+        context = Context(key, self._wanted_static, sizes, max_steps)
+        with faults.collecting() as collector:
+            try:
+                for op in self._block.ops:
+                    run_op(op, env, context)
+            except (NotStaticError, InputError):
+                return None, False, 0  # The host runs the op as it is, and meets any error that is real.
+        is_usable = _suits_tail(env, sizes) if len(self._block.ops) > 1 else True
+        if is_usable is False:
+            return None, False, 0
 
         def measured(x: Any) -> Any:
             if is_padded(x):
-                return _Measured(
-                    x.array, jnp.stack([jnp.asarray(sizes.value(n), jnp.int32) for n in x.shape])
-                )
+                return _Measured(x.array, jnp.array([sizes.value(size) for size in x.shape], jnp.int32))
             return sizes.unfrozen(x) if sizes.are_in(x) else wrapped(x)
 
-        with faults.collecting() as collector:
-            try:
-                run_op(self._op, env, Context(key, self._wanted_static, sizes, max_steps))
-            except (NotStaticError, InputError):
-                return None, 0  # The host runs the op as it is, and meets any error that is real.
-        results = [env[value] for value in ir.values_in(self._op.results)]
-        return jax.tree.map(
-            measured, results, is_leaf=is_padded
-        ), 0 if collector.code is None else collector.code
+        results = jax.tree.map(measured, [env[value] for value in self._block.yields], is_leaf=is_padded)
+        return results, is_usable, 0 if collector.code is None else collector.code
+
+
+def _suits_tail(env: Env, sizes: Sizes) -> Any:
+    """Whether the padded tensors are small, with no size of 0 or 1, which ops like `squeeze` treat apart."""
+    padded = list(filter(is_padded, jax.tree.leaves(list(env.values()), is_leaf=is_padded)))
+    if not all(isinstance(x.array.size, int) and x.array.size <= _LARGEST_IN_TAIL for x in padded):
+        return False
+    varying = dict.fromkeys(size for x in padded for size in x.shape if sizes.varies(size))
+    return jnp.all(jnp.array([sizes.value(size) > 1 for size in varying]))

@@ -22,6 +22,12 @@ from jirx.transforms.symbols import Sizes
 Env = dict[ir.Value, Any]
 # These read only the sizes of their operand, which are static whatever it holds.
 SIZE_OPS = frozenset({"shape", "shape64", "numel"})
+_ORDERINGS = {
+    "less_than": np.less,
+    "less_equal": np.less_equal,
+    "greater_than": np.greater,
+    "greater_equal": np.greater_equal,
+}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -64,6 +70,8 @@ def _find_demand(ops: Sequence[ir.Op], sizes: set[ir.Value], conditions: set[ir.
             # A condition often depends on the whole model, of which only the counters are worth folding.
             if not conditions.isdisjoint(results):
                 conditions.update(value for value in op.operands if (value.rank or 0) <= 1)
+            if op.name in ("array_write", "array_read"):
+                conditions.update(ir.values_in(op["i"]))
             is_wanted = not sizes.isdisjoint(results)
             for name, nest in op.arguments.items():
                 parameter = OPS[op.name].parameters[name]
@@ -109,6 +117,8 @@ def run_op(op: ir.Op, env: Env, context: Context, call: Callable[..., Any] | Non
                 arguments["key"] = jax.random.fold_in(context.key, op.serial)
             elif _should_fold(op, definition, env, context):
                 call = _fold
+            elif op.name in _ORDERINGS and _is_decided(op.name, arguments):
+                call = _compare_sizes
             if call is None and context.sizes:
                 call = functools.partial(apply_padded, context.sizes)
             returned = (call or OpDef.apply)(definition, arguments, op.location)
@@ -129,6 +139,7 @@ def _should_fold(op: ir.Op, definition: OpDef, env: Env, context: Context) -> bo
     return (
         not definition.folds
         and not definition.is_random
+        and op.name not in SIZE_OPS
         and not context.wanted_static.isdisjoint(ir.values_in(op.results))
         and not isinstance(op.result.type, ir.ArrayType)
         and all(is_static(env[value]) and env[value].dtype != object for value in op.operands)
@@ -139,6 +150,22 @@ def _fold(definition: OpDef, arguments: dict[str, Any], location: str) -> Any:
     """Computes an op of static operands now, although it is written for JAX alone."""
     with jax.core.eval_context():
         return jax.tree.map(np.asarray, definition(**arguments))
+
+
+def _is_decided(name: str, arguments: dict[str, Any]) -> bool:
+    """Whether a comparison of symbolic sizes comes out the same for all their values, as `0 < batch` does."""
+    operands = arguments["x"], arguments["y"]
+    if not all(is_static(x) and x.dtype.kind in "iO" for x in operands):
+        return False
+    try:
+        _ORDERINGS[name](*operands)
+    except (InconclusiveDimensionOperation, ValueError):
+        return False
+    return True
+
+
+def _compare_sizes(definition: OpDef, arguments: dict[str, Any], location: str) -> Any:
+    return np.asarray(_ORDERINGS[definition.name](arguments["x"], arguments["y"]), bool)
 
 
 def label(op: ir.Op) -> str:

@@ -4,6 +4,7 @@ XLA needs a carry of fixed types. So a placeholder takes the type that the body 
 array becomes a buffer, and a tensor that grows by the same amount in each trip is padded.
 """
 
+import contextlib
 import dataclasses
 import functools
 from collections.abc import Sequence
@@ -20,7 +21,7 @@ from jirx.ir.regions import unchanged_variables
 from jirx.ops import faults
 from jirx.ops.control_flow import as_condition, type_text
 from jirx.ops.loops import repeat, scan
-from jirx.ops.static import is_static
+from jirx.ops.static import is_static, sizes_array
 from jirx.ops.tensor_arrays import OUT_OF_ROOM, ItemList, Stack, TensorArray, stacked
 from jirx.transforms.interpreter import REGION_RUNNERS, Context, Env, label, run_block
 from jirx.transforms.symbols import Sizes
@@ -54,54 +55,70 @@ def trip_key(key: jax.Array | None, loop: ir.Op, trip: Any) -> jax.Array | None:
 def run_while(op: ir.Op, env: Env, context: Context) -> Sequence[Any]:
     go, values = as_condition(env[op["cond"]], label(op)), [env[value] for value in op["inputs"]]
     try:
-        return _Loop(op, env, context, go, values, 0).run()
+        return _run_from(_Loop(op, env, context, go, values))
     except _IrregularError:
         if not is_static(go):
             raise
     # Often only the first trip is irregular, as when a sum starts from a scalar zero.
     first = dataclasses.replace(context, key=trip_key(context.key, op, 0))
     go, *values = run_block(op.regions[0], values, env, first)
-    return _Loop(op, env, context, as_condition(go, label(op)), values, 1).run()
+    return _run_from(_Loop(op, env, context, as_condition(go, label(op)), values, offset=1))
 
 
 REGION_RUNNERS["while"] = run_while
 
 
-class _Loop:
-    """One loop, from the trip `offset` on."""
+def _run_from(loop: "_Loop") -> list[Any]:
+    if is_static(loop.go) and not loop.go:
+        return loop.values
+    try:
+        return loop.run()
+    except NotStaticError as error:
+        if not loop.counters:
+            raise
+        # A size may follow from a counter, as in `x[: i + 1]`.
+        with contextlib.suppress(NotStaticError):
+            return dataclasses.replace(loop, counters_are_sizes=True).run()
+        raise error from None
 
-    def __init__(
-        self, op: ir.Op, env: Env, context: Context, go: Any, values: list[Any], offset: int
-    ) -> None:
-        self.op, self.env, self.context, self.go, self.values, self.offset = (
-            op,
-            env,
-            context,
-            go,
-            values,
-            offset,
+
+@dataclasses.dataclass
+class _Loop:
+    """One loop from the trip `offset` on, where its condition is `go` and its variables are `values`."""
+
+    op: ir.Op
+    env: Env
+    context: Context
+    go: Any
+    values: list[Any]
+    offset: int = 0
+    counters_are_sizes: bool = False
+
+    def __post_init__(self) -> None:
+        (self.body,) = self.op.regions
+        self.sizes = self.context.sizes or Sizes(
+            [*self.values, *(self.env[value] for value in self.op.reads)]
         )
-        (self.body,) = op.regions
-        self.sizes = context.sizes or Sizes([*values, *(env[value] for value in op.reads)])
+        self.schedule = schedule_of(self.op, self.env, self.values, self.sizes)
+        self.count = self.schedule.most if self.schedule.is_exact and is_static(self.go) else None
+        self.counters = [index for index in self.schedule.steps if is_static(self.values[index])]
         # For each growing tensor, its first shape and what a trip adds to that.
         self.growth: dict[int, tuple[tuple[Any, ...], tuple[Any, ...]]] = {}
-        # The number of trips so far as a symbolic size, once something grows.
+        # The number of trips so far as a symbolic size, once a size depends on it.
         self.elapsed: Any = None
 
     def run(self) -> list[Any]:
-        if is_static(self.go) and not self.go:
-            return self.values
-        self.schedule = schedule_of(self.op, self.env, self.values, self.sizes)
-        self.count = self.schedule.most if self.schedule.is_exact and is_static(self.go) else None
         unchanged = unchanged_variables(self.op)
         carry = {i: self._start(i, x) for i, x in enumerate(self.values) if i not in unchanged}
         while True:
             trip = jax.jit(functools.partial(self._trip))  # A new function, so that it is traced anew.
             _, after, code = trip.eval_shape(np.int32(0), carry)
             adjusted = {i: self._adjusted(i, x, after[i]) for i, x in carry.items()}
-            if all(adjusted[i] is x for i, x in carry.items()):
+            if self.elapsed is None and (self.growth or self.counters_are_sizes):
+                adjusted = self._with_growth(adjusted)
+            elif all(adjusted[i] is x for i, x in carry.items()):
                 break
-            carry = self._with_growth(adjusted)
+            carry = adjusted
 
         def step(state: tuple[Any, dict[int, Any], Any]) -> tuple[Any, tuple[Any, dict[int, Any], Any]]:
             trips, carry, fault = state
@@ -129,19 +146,22 @@ class _Loop:
         return [self._final(i, carry[i], trips) if i in carry else x for i, x in enumerate(self.values)]
 
     def _trip(self, trips: Any, carry: dict[int, Any]) -> tuple[Any, dict[int, Any], Any]:
-        if self.growth:
+        if self.elapsed is not None:
             self.sizes.bind(self.elapsed, trips)
         key = trip_key(self.context.key, self.op, trips + self.offset)
         context = dataclasses.replace(self.context, key=key, sizes=self.sizes, in_loop=True)
         args = [unwrapped(carry.get(i, x)) for i, x in enumerate(self.values)]
+        if self.counters_are_sizes:
+            for index in self.counters:
+                args[index] = self._counter(
+                    index, self.values[index].shape, 0 if self.elapsed is None else self.elapsed
+                )
         with faults.collecting() as collector:
             go, *after = run_block(self.body, args, self.env, context)
             go = unfrozen(as_condition(go, label(self.op)))
-            if self.growth and self.count is None:
+            if self.elapsed is not None and self.count is None:
                 collector.op = label(self.op)
-                faults.require(
-                    ~go | (trips + 1 < self.sizes.value(self._most_trips(min(self.growth)))), OUT_OF_ROOM
-                )
+                faults.require(~go | (trips + 1 < self.sizes.capacity(self.elapsed)), OUT_OF_ROOM)
         return go, {i: self.sizes.unfrozen(after[i]) for i in carry}, collector.code
 
     def _most_trips(self, variable: int) -> Any:
@@ -161,8 +181,12 @@ class _Loop:
 
     def _start(self, index: int, x: Any) -> Any:
         """Returns a variable as the carry holds it. A placeholder or an empty list waits for its type."""
-        if is_placeholder(self.op["inputs"][index], x) or is_placeholder(self.body.args[index], x):
-            return Static(x)
+        arg = self.body.args[index]
+        if is_placeholder(self.op["inputs"][index], x) or is_placeholder(arg, x):
+            # A zero that the body computes with is a real one.
+            readers = {op.name for op in self.body.walk() if arg in op.operands}
+            if readers <= {"assign", "cast", "while"}:
+                return Static(x)
         if isinstance(x, TensorArray):
             return self._buffered(index, x) if jax.tree.leaves(x) else x
         return self.sizes.unfrozen(x)
@@ -176,7 +200,7 @@ class _Loop:
         if is_nested and self.context.max_steps is None:
             raise NotStaticError(f"{self._name(index)} grows in an inner loop")
         per_trip = max(self.schedule.steps.get(index, writes), 0)
-        trips = per_trip and (self.context.max_steps if is_nested else self._most_trips(index))
+        trips: Any = per_trip and (self.context.max_steps if is_nested else self._most_trips(index))
         return stacked(array, per_trip * trips, item)
 
     def _adjusted(self, index: int, x: Any, after: Any) -> Any:
@@ -215,9 +239,7 @@ class _Loop:
 
     def _with_growth(self, carry: dict[int, Any]) -> dict[int, Any]:
         """Pads the tensors that grew in the first trip. The next trace shows whether they do so in all."""
-        if not self.growth or self.elapsed is not None:
-            return carry
-        self.elapsed = self.sizes.new(self._most_trips(min(self.growth)))
+        self.elapsed = self.sizes.new(self._most_trips(min(self.growth or self.counters)))
         shapes = {index: self._shape(index, self.elapsed) for index in self.growth}
         return carry | {
             i: Padded(fitted(carry[i].array, self.sizes.capacities(s)), s) for i, s in shapes.items()
@@ -225,6 +247,10 @@ class _Loop:
 
     def _shape(self, index: int, trips: Any) -> tuple[Any, ...]:
         return tuple(size + step * trips for size, step in zip(*self.growth[index], strict=True))
+
+    def _counter(self, index: int, shape: tuple[int, ...], trips: Any) -> np.ndarray:
+        first = self.values[index]
+        return sizes_array([first.item() + self.schedule.steps[index] * trips], first.dtype).reshape(shape)
 
     def _final(self, index: int, x: Any, trips: Any) -> Any:
         """Returns a variable after the loop, with as much of it static as the schedule allows."""
@@ -234,10 +260,7 @@ class _Loop:
         if step is None or isinstance(x, ItemList):
             return x
         if not isinstance(x, Stack):
-            if self.count is None:
-                return x
-            last = first.item() + step * self.count
-            return np.full(x.shape, last, first.dtype if isinstance(last, int) else object)
+            return x if self.count is None else self._counter(index, x.shape, self.count)
         length = first.length
         if step and self.count is not None:
             length += step * self.count

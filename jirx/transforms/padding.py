@@ -7,6 +7,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.errors import InconclusiveDimensionOperation
 
 from jirx import ir
 from jirx.errors import InputError, JirxError, NotStaticError
@@ -23,8 +24,9 @@ from jirx.transforms.values import Padded, is_padded, storage, unwrapped, wrappe
 # These may compute with symbolic sizes. Any other op gets their values: to `equal`, a symbol is never 3.
 _SIZE_ARITHMETIC = re.compile(
     "add|subtract|multiply|floor_divide|remainder|scale|increment|prod|cast|assign|(strided_)?slice|gather"
-    "|concat|stack|split(_with_num)?|(un)?squeeze|reshape|flatten|full(_with_tensor)?|arange"
+    "|concat|stack|split(_with_num)?|(un)?squeeze|reshape|flatten|full(_with_tensor)?|arange(_shape|_item)?"
 )
+_NEED_AN_ELEMENT = frozenset({"max", "min", "amax", "amin", "argmax", "argmin"})
 
 
 def padded(program: ir.Program, max_steps: int | None = None) -> ir.Program:
@@ -57,10 +59,11 @@ def unpadded(outputs: Sequence[Any]) -> list[np.ndarray]:
     >>> unpadded([np.array([7, 8, 0, 0]), np.array([2])])
     [array([7, 8])]
     """
-    tensors, shapes = outputs[: len(outputs) // 2], outputs[len(outputs) // 2 :]
-    return [
-        np.asarray(x)[(*map(slice, np.asarray(shape)), ...)] for x, shape in zip(tensors, shapes, strict=True)
-    ]
+    count, results = len(outputs) // 2, []
+    for x, shape in zip(outputs[:count], outputs[count:], strict=True):
+        corner: Any = (*map(slice, np.asarray(shape)), ...)
+        results.append(np.asarray(x)[corner])
+    return results
 
 
 @op(internal=True)
@@ -88,12 +91,37 @@ def apply_padded(sizes: Sizes, definition: OpDef, arguments: Mapping[str, Any], 
     def as_values(x: Any) -> Any:
         return to_jax_array(x) if sizes.are_in(x) else x
 
+    if definition.name in _NEED_AN_ELEMENT and is_padded(x := arguments["x"]):
+        try:
+            return call_padded(sizes, call, dict(arguments))
+        except (InconclusiveDimensionOperation, ValueError):
+            arguments = {**arguments, "x": _not_empty(sizes, x, definition.name)}
     try:
         results = call_padded(sizes, call, dict(arguments))
-    except (JirxError, TypeError, ValueError, IndexError, NotImplementedError) as error:
+    except (
+        JirxError,
+        TypeError,
+        ValueError,
+        IndexError,
+        NotImplementedError,
+        InconclusiveDimensionOperation,
+    ) as error:
         # Whatever an op cannot do with a symbolic size, it may well do with the real one.
         raise NotStaticError(str(error).partition("\n")[0]) from error
     return tuple(map(storage, results)) if definition.name == "padded_output" else results
+
+
+def _not_empty(sizes: Sizes, x: Padded, op_name: str) -> Padded:
+    """Returns `x` with sizes that JAX knows to be at least 1, and makes it a fault if one is not."""
+    shape = list(x.shape)
+    if collector := faults.collector():
+        collector.op = op_name
+    for axis, size in enumerate(x.shape):
+        if sizes.varies(size):
+            faults.require(sizes.value(size) > 0, "the tensor is empty")
+            sizes.bind(rest := sizes.new(x.array.shape[axis] - 1), sizes.value(size) - 1)
+            shape[axis] = rest + 1
+    return Padded(x.array, tuple(shape))
 
 
 def call_padded(sizes: Sizes, function: Callable[[Any], Any], tree: Any) -> Any:
@@ -112,7 +140,7 @@ def call_padded(sizes: Sizes, function: Callable[[Any], Any], tree: Any) -> Any:
         token = trimmer.set(trim)
         try:
             with faults.collecting() as collector:
-                results = function(structure.unflatten(given.get(i, x) for i, x in enumerate(leaves)))
+                results = function(jax.tree.unflatten(structure, given.get(i, x) for i, x in enumerate(leaves)))
         finally:
             trimmer.reset(token)
         return jax.tree.map(wrapped, results), collector.code
@@ -124,7 +152,7 @@ def call_padded(sizes: Sizes, function: Callable[[Any], Any], tree: Any) -> Any:
         Padded(x, type.shape) if any(map(sizes.varies, type.shape)) else jnp.asarray(x, type.dtype)
         for x, type in zip(arrays, closed.out_avals, strict=True)
     ]
-    results, code = jax.tree.structure(returned).unflatten(outputs)
+    results, code = jax.tree.unflatten(jax.tree.structure(returned), outputs)
     if collector := faults.collector():
         collector.add(code)
     return jax.tree.map(unwrapped, results, is_leaf=lambda x: is_padded(x) or is_static(unwrapped(x)))

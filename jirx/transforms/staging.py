@@ -31,7 +31,7 @@ from jirx.transforms.values import Static, unfrozen, unwrapped
 
 _WAYS_OUT = (
     "Call the model outside jit and vmap, cut it before this op with outputs=, "
-    "or give it fixed shapes with model.transform(jirx.transforms.padded)."
+    "or give it fixed shapes with model.padded()."
 )
 _WAYS_OUT_OF_PADDING = (
     "A loop that grows a tensor needs max_steps. Otherwise this op has no padded form: "
@@ -40,6 +40,8 @@ _WAYS_OUT_OF_PADDING = (
 # A stage after the first takes the values that this many ops read, and not those of all the rest, which would
 # make tracing quadratic. The number doubles while nothing stops a stage.
 _WINDOW = 256
+# A program that ends within this many ops of a data-dependent size is run padded to its end, if it can be.
+_LONGEST_TAIL = 64
 
 
 @jax.tree_util.register_static
@@ -80,7 +82,7 @@ class StagedBlock:
         self._last_read = {value: position for position, op in enumerate(block.ops) for value in op.reads}
         self._padding = next((op for op in block.ops if op.name == "padded_output"), None)
         self._stage = functools.cache(self._new_stage)
-        self._exact_shapes = functools.cache(lambda op: ExactShapes(op, wanted_static))
+        self._exact_shapes = functools.cache(self._new_exact_shapes)
         self._region = functools.cache(lambda block, in_loop: StagedBlock(block, wanted_static, in_loop))
 
     def __call__(self, args: Sequence[Any], key: jax.Array | None) -> tuple[list[Any], jax.Array | None]:
@@ -99,7 +101,7 @@ class StagedBlock:
             window = _WINDOW if stop.error_type else 2 * window
             if stop.error_type:
                 with faults.collecting() as collector:
-                    position += self._on_host(self.block.ops[position], env, key, stop)
+                    position = self._on_host(position, env, key, stop)
                 fault = _first_fault(fault, collector.code)
         return [env[value] for value in self.block.yields], fault
 
@@ -119,7 +121,8 @@ class StagedBlock:
         self, start: int, ops: Sequence[ir.Op], needs: Sequence[ir.Value], given: Any, key: Any
     ) -> Any:
         env: Env = {value: unwrapped(x) for value, x in zip(needs, given, strict=True)}
-        context, done, reason = Context(key, self._wanted_static), 0, ()
+        context, done = Context(key, self._wanted_static), 0
+        reason: tuple[Any, ...] = ()
         if self._padding:
             context = Context(
                 key, self._wanted_static, Sizes(given), self._padding.arguments.get("max_steps")
@@ -141,37 +144,58 @@ class StagedBlock:
                     break
                 done += 1
         end = start + done
-        results = (value for op in ops[:done] for value in ir.values_in(op.results))
-        made = tuple(v for v in results if v in self._yields or self._last_read.get(v, -1) >= end)
+        made = self._needed_after(ops[:done], end)
         return _Stop(end, made, *reason), [self._handed_on(v, env[v], end) for v in made], collector.code
+
+    def _needed_after(self, ops: Sequence[ir.Op], end: int) -> tuple[ir.Value, ...]:
+        results = (value for op in ops for value in ir.values_in(op.results))
+        return tuple(v for v in results if v in self._yields or self._last_read.get(v, -1) >= end)
 
     def _handed_on(self, value: ir.Value, x: Any, position: int) -> Any:
         is_read = self._in_host_loop or self._last_read.get(value, -1) >= position
         return Static(x) if is_static(x) and is_read and value in self._wanted_static else unfrozen(x)
 
-    def _on_host(self, op: ir.Op, env: Env, key: jax.Array | None, stop: _Stop) -> bool:
-        """Runs an op that could not be traced and returns True, or makes static what it needs."""
+    def _on_host(self, position: int, env: Env, key: jax.Array | None, stop: _Stop) -> int:
+        """Runs an op that could not be traced, or makes static what it needs. Returns where to go on."""
+        op, count = self.block.ops[position], len(self.block.ops)
         if op.name == "while":
-            results = self._run_loop(op, env, key, stop)
+            made = self._run_loop(position, env, key, stop)
         elif op.name == "if":
             branch = op.regions[0 if _holds(op, env[op["cond"]], stop) else 1]
-            results = self._run_region(branch, self._in_host_loop, [], env, key)
+            made = _results(op, self._run_region(branch, self._in_host_loop, [], env, key))
         elif _freeze(op, env, stop, lambda parameter, x: parameter.static):
-            return False
-        elif not self._may_compile(op) or (results := self._exact_shapes(op)(env, key)) is None:
-            if _freeze(op, env, stop, _is_position):
-                return False
-            results = _run_eagerly(op, env, key, stop)
-        for value, x in zip(ir.values_in(op.results), results, strict=True):
-            env[value] = self._handed_on(value, unwrapped(x), 0)
-        return True
+            return position
+        elif tail := self._run_padded(position, count, env, key):
+            made, position = tail, count - 1
+        elif alone := self._run_padded(position, position + 1, env, key):
+            made = alone
+        elif _freeze(op, env, stop, _is_position):
+            return position
+        else:
+            made = _run_eagerly(op, env, key, stop)
+        env.update({value: self._handed_on(value, unwrapped(x), position) for value, x in made.items()})
+        return position + 1
 
-    def _run_loop(self, op: ir.Op, env: Env, key: jax.Array | None, stop: _Stop) -> list[Any]:
+    def _run_padded(self, start: int, end: int, env: Env, key: jax.Array | None) -> Env:
+        """Returns what the ops between two positions hand on, or nothing if they cannot run padded."""
+        padded = self._exact_shapes(start, end)
+        return (padded and padded.run(env, key)) or {}
+
+    def _new_exact_shapes(self, start: int, end: int) -> ExactShapes | None:
+        ops = self.block.ops[start : min(end, start + _LONGEST_TAIL)]
+        is_plain = len(ops) == end - start and not any(op.regions for op in ops)
+        if not all(map(self._may_compile, ops)) or not (is_plain or len(ops) == 1):
+            return None
+        return ExactShapes(ir.Block((), ops, self._needed_after(ops, end)), self._wanted_static)
+
+    def _run_loop(self, position: int, env: Env, key: jax.Array | None, stop: _Stop) -> Env:
+        op = self.block.ops[position]
         go, values = _holds(op, env[op["cond"]], stop), [env[value] for value in op["inputs"]]
-        if go and self._may_compile(op):
-            results = self._exact_shapes(op)({**env, op["cond"]: Static(True)}, key)
-            if results is not None:
-                return results
+        if not go:
+            return _results(op, values)
+        started = {value: env[value] for value in op.reads} | {op["cond"]: Static(True)}
+        if made := self._run_padded(position, position + 1, started, key):
+            return made
         # Where the host can read them, counters become arrays, so that the trips share their compiled code.
         thaw = unfrozen if known(jnp.logical_not(True)) is not None else lambda x: x
         trip = 0
@@ -180,7 +204,7 @@ class StagedBlock:
                 op.regions[0], True, map(thaw, values), env, trip_key(key, op, trip)
             )
             go, trip = _holds(op, cond, stop), trip + 1
-        return values
+        return _results(op, values)
 
     def _run_region(self, block: ir.Block, in_loop: bool, args: Any, env: Env, key: Any) -> list[Any]:
         results, code = self._region(block, in_loop)([*args, *(env[value] for value in block.captures)], key)
@@ -188,6 +212,10 @@ class StagedBlock:
         if collector := faults.collector():
             collector.add(code)
         return results
+
+
+def _results(op: ir.Op, contents: Sequence[Any]) -> Env:
+    return dict(zip(ir.values_in(op.results), contents, strict=True))
 
 
 def _first_fault(fault: Any, code: Any) -> Any:
@@ -226,13 +254,13 @@ def _freeze(op: ir.Op, env: Env, stop: _Stop, is_wanted: Callable[[Any, Any], bo
     return bool(unknown)
 
 
-def _run_eagerly(op: ir.Op, env: Env, key: jax.Array | None, stop: _Stop) -> list[Any]:
+def _run_eagerly(op: ir.Op, env: Env, key: jax.Array | None, stop: _Stop) -> Env:
     local = {value: unwrapped(env[value]) for value in op.reads}
     for value, x in local.items():
         if isinstance(x, Stack) and x.count is not None:
-            local[value] = ItemList(tuple(x.buffer)[: int(_read(x.count, stop))])
+            local[value] = ItemList(tuple(x.buffer[row] for row in range(_read(x.count, stop))))
     try:
         run_op(op, local, Context(key, frozenset()))
     except NotStaticError as error:
         raise NotStaticError(f"{error}. {_WAYS_OUT}") from None
-    return [local[value] for value in ir.values_in(op.results)]
+    return {value: local[value] for value in ir.values_in(op.results)}

@@ -113,11 +113,10 @@ class Sizes:
     def _range_of(self, leaf: str | int) -> _Range:
         if isinstance(leaf, int):
             return leaf, leaf
-        return (
-            (1, self._limits[leaf] + 1)
-            if leaf in self._limits
-            else symbolic_shape(leaf, scope=self._scope) * 2
-        )
+        if leaf in self._limits:
+            return 1, self._limits[leaf] + 1
+        (exported,) = symbolic_shape(leaf, scope=self._scope)
+        return exported, exported
 
 
 def _sizes_in(x: Any) -> Iterator[Any]:
@@ -172,7 +171,7 @@ _ON_RANGES: dict[Any, Callable[..., Any]] = {
     ast.Add: lambda a, b: (a[0] + b[0], a[1] + b[1]),
     ast.Sub: lambda a, b: (a[0] - b[1], a[1] - b[0]),
     ast.Mult: _at_corners(lambda a, b: a * b),
-    "floordiv": _at_corners(lambda a, b: a // (b or 1 if isinstance(b, int) else b)),
+    "floordiv": _at_corners(lambda a, b: a // max_dim(b, 1)),
     "mod": lambda a, b: (0, b[1] - 1),
     "min": _at_corners(min_dim),
     "max": _at_corners(max_dim),

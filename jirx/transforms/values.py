@@ -70,7 +70,7 @@ def is_placeholder(value: ir.Value, x: Any) -> bool:
     if not is_static(x) or x.size != 1 or x.dtype == object:
         return False
     if isinstance(value.type, ir.TensorType) and x.shape == () and value.type.shape != () and x == 0:
-        return any(size != 1 for size in value.type.shape)
+        return True
     return x.dtype.kind == "f" and x.itemsize > 2 and bool(np.isclose(x.item(), UNDEFINED))
 
 

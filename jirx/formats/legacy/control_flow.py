@@ -6,7 +6,7 @@ from jirx.ops.spellings import Legacy
 
 
 def _define(node: Node, names: list[str]) -> None:
-    """Gives a value to the variables that have none. Tensor arrays have no op that creates them."""
+    """Gives a value to the variables that have none."""
     reader = node.reader
     for name in names:
         if name in reader.persistable:
@@ -79,23 +79,19 @@ def _assert(node: Node) -> None:
 
 @translates("write_to_array")
 def _write_to_array(node: Node) -> None:
-    _define(node, node.outputs["Out"])
     node.call("array_write", array=node.reader.read(node.outputs["Out"][0]))
 
 
 @translates("read_from_array")
 def _read_from_array(node: Node) -> None:
-    _define(node, node.inputs["X"])
     node.call("array_read", Legacy(node.type, array="X", ignored="X_W"))
 
 
 @translates("lod_array_length")
 def _lod_array_length(node: Node) -> None:
-    _define(node, node.inputs["X"])
     node.call("array_length")
 
 
 @translates("tensor_array_to_tensor")
 def _tensor_array_to_tensor(node: Node) -> None:
-    _define(node, node.inputs["X"])
     node.call("array_to_tensor", Legacy(node.type, "Out OutIndex"))
