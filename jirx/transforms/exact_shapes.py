@@ -65,7 +65,9 @@ class ExactShapes:
                 if OUT_OF_ROOM in str(error):
                     continue
                 raise
-            results = jax.tree.unflatten(structure, x.cut() if isinstance(x, _Measured) else x for x in leaves)
+            results = jax.tree.unflatten(
+                structure, [x.cut() if isinstance(x, _Measured) else x for x in leaves]
+            )
             return dict(zip(self._block.yields, results, strict=True))
         return None
 

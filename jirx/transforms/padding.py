@@ -140,7 +140,9 @@ def call_padded(sizes: Sizes, function: Callable[[Any], Any], tree: Any) -> Any:
         token = trimmer.set(trim)
         try:
             with faults.collecting() as collector:
-                results = function(jax.tree.unflatten(structure, given.get(i, x) for i, x in enumerate(leaves)))
+                results = function(
+                    jax.tree.unflatten(structure, [given.get(i, x) for i, x in enumerate(leaves)])
+                )
         finally:
             trimmer.reset(token)
         return jax.tree.map(wrapped, results), collector.code

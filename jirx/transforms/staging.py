@@ -193,7 +193,9 @@ class StagedBlock:
         go, values = _holds(op, env[op["cond"]], stop), [env[value] for value in op["inputs"]]
         if not go:
             return _results(op, values)
-        started = {value: env[value] for value in op.reads} | {op["cond"]: Static(True)}
+        started = {value: env[value] for value in op.reads} | {
+            op["cond"]: Static(_read(env[op["cond"]], stop))
+        }
         if made := self._run_padded(position, position + 1, started, key):
             return made
         # Where the host can read them, counters become arrays, so that the trips share their compiled code.
