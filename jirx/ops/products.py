@@ -37,3 +37,9 @@ def matmul_with_flatten(x: Tensor, y: Tensor, x_num_col_dims: int = 1, y_num_col
     x = x.reshape(*rows, math.prod(x.shape[x_num_col_dims:]))
     y = y.reshape(math.prod(y.shape[:y_num_col_dims]), math.prod(columns))
     return jnp.matmul(x, y).reshape(*rows, *columns)
+
+
+@op
+def linear_v2(input: Tensor, weight: Tensor, bias: Tensor, transpose_weight: bool = False) -> Tensor:
+    """Returns `input @ weight + bias`. Paddle 3.3 can export a Linear layer as this one op."""
+    return matmul(input, weight, transpose_y=transpose_weight) + bias

@@ -25,6 +25,10 @@ class ProductsTest(PaddleTestCase):
         x, y = self.integers(0, 2**20, 2, 3), self.integers(0, 2**20, 3, 2)
         self.assert_close(ops.matmul(x, y), x @ y)
 
+    def test_linear(self):
+        x, w, b = self.normal(2, 3, 4), self.normal(5, 4), self.normal(5)
+        self.assert_close(ops.linear_v2(x, w, b, transpose_weight=True), x @ w.T + b)
+
     def test_bmm(self):
         self.check("bmm", paddle.bmm, self.normal(2, 3, 4), self.normal(2, 4, 5))
         with self.assertRaisesRegex(ValueError, r"\(1, 3, 4\) and \(2, 4, 5\)"):
