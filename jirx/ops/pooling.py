@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 from jax import lax
@@ -67,7 +68,7 @@ def _window_sums(x: Tensor, windows: Sequence[Windows]) -> Tensor:
 
 def _window_means(x: Tensor, windows: Sequence[Windows], exclusive: bool) -> Tensor:
     sums = _window_sums(widened(floating(x)), windows)
-    cells = math.prod(along(w.cells(exclusive), w.axis, x.ndim) for w in windows)
+    cells: Any = math.prod(along(w.cells(exclusive), w.axis, x.ndim) for w in windows)
     if isinstance(cells, np.ndarray) and cells.min() == cells.max():
         cells = cells.max()
     return (sums / cells.astype(sums.dtype)).astype(x.dtype)
