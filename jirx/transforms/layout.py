@@ -24,8 +24,9 @@ ELEMENTWISE = frozenset(
 # channels-last even when they have to transpose for it.
 _STARTERS = frozenset({"conv2d_transpose", "depthwise_conv2d_transpose", "conv3d_transpose"})
 _FORMATTED = _STARTERS | frozenset(
-    """batch_norm bicubic_interp bilinear_interp channel_shuffle group_norm nearest_interp pad3d pool2d
-    pool3d trilinear_interp""".split()
+    """batch_norm bicubic_interp bilinear_interp channel_shuffle group_norm lp_pool2d lrn nearest_interp pad2d
+    pad3d pixel_shuffle pixel_unshuffle pool2d pool3d prelu sync_batch_norm temporal_shift
+    trilinear_interp""".split()
 )
 # Ops that name axes of their first argument, with the arguments that do.
 _AXES = {
@@ -118,6 +119,8 @@ def _elementwise(op: ir.Op, graph: Graph) -> tuple[ir.Result, ...] | None:
 
 def _formatted(op: ir.Op, graph: Graph) -> tuple[ir.Result, ...] | None:
     if op.name not in _FORMATTED or argument(op, "data_format").endswith("C"):
+        return None
+    if op.name == "prelu" and argument(op, "mode") == "element":
         return None
     rank = op["x"].rank if op.name in _STARTERS else _moved_rank(graph, op["x"])
     if rank not in (4, 5):

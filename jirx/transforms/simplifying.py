@@ -88,7 +88,7 @@ def _merge_transposes(op: ir.Op, graph: Graph) -> ir.Value | None:
 
 def _expand_batch_norm(op: ir.Op, graph: Graph) -> tuple[ir.Result, ...] | None:
     """With stored statistics a batch norm is `x * factor + offset`, and both can be computed ahead."""
-    if op.name != "batch_norm":
+    if op.name not in ("batch_norm", "sync_batch_norm"):
         return None
     x, mean, variance = op["x"], op["mean"], op["variance"]
     is_frozen = argument(op, "use_global_stats") or (
