@@ -50,6 +50,7 @@ class _Writer:
         self._regions = itertools.count()
         # The arrays of the current block that the current op is the last to read, and so may change in place.
         self._expiring: set[ir.Value] = set()
+        self._in_place = _in_place_batch_norms(program)
 
     def write_program(self) -> Node:
         program = self._program
@@ -64,9 +65,11 @@ class _Writer:
                     self._nodes[-1]["OA"] = [{"N": "persistable", "AT": encode_attribute("bool[]", [True])}]
             # Updates come last, since any op may still read the old value.
             for name, value in program.updates.items():
-                if stored := program.parameters.get(name):
+                stored = program.parameters.get(name)
+                if stored and value not in self._in_place:
                     self._node("1.assign_out_", [self._id(value), self._id(stored)], {}, [stored.type])
-                else:
+                elif not stored and not program.outputs:
+                    # This is a startup program. In an export, what is only written is of use to nobody.
                     self._node("0.set_parameter", [self._id(value)], {"parameter_name": ("str", name)}, [])
         return region
 
@@ -154,7 +157,8 @@ class _Writer:
         results = [*op.results, *[None] * schema.results][: schema.results]
         scratch = (_SCRATCH,) * len(op["x"]) if op.name == "einsum" else _SCRATCH
         types = [scratch if result is None else ir.map_values(lambda v: v.type, result) for result in results]
-        ids = self._node(f"1.{schema.name}", self._operands(op, schema, given), attributes, types)
+        name = schema.name if self._in_place.isdisjoint(ir.values_in(op.results)) else f"{schema.name}_"
+        ids = self._node(f"1.{name}", self._operands(op, schema, given), attributes, types)
         for result, id in zip(results, ids, strict=True):
             if isinstance(result, tuple):
                 self._ids.update(zip(result, self._node("0.split", [id], {}, self._types[id]), strict=True))
@@ -179,6 +183,9 @@ class _Writer:
             if parameter.name in written and isinstance(nest, ir.Value):
                 is_free = nest in self._expiring and isinstance(nest.type, ir.ArrayType)
                 operands.append(self._id(nest) if is_free else self._copy(nest))
+            elif parameter.name == "dropout_state_in":
+                # jirx keeps no such state, and Paddle needs a tensor to keep it in.
+                operands.append(self._literal(np.zeros(1, np.uint8)))
             elif kind and parameter.kind != Tensor:
                 operands.append(self._numbers(parameter.name, nest, kind, like))
             else:
@@ -263,6 +270,19 @@ class _Writer:
         if value not in self._ids:
             self._ids[value] = self._new_id(value.type)
         return self._ids[value]
+
+
+def _in_place_batch_norms(program: ir.Program) -> set[ir.Value]:
+    """Returns the new statistics that `batch_norm_` can write itself, which is the form that Paddle fuses."""
+    readers = collections.Counter(value for op in program.ops for value in op.reads)
+    old_values = {new: program.parameters.get(name) for name, new in program.updates.items()}
+    found: set[ir.Value] = set()
+    for op in program.ops:
+        if op.name == "batch_norm":
+            olds, news = [op["mean"], op["variance"]], list(ir.values_in(op.results[1:3]))
+            if [old_values.get(new) for new in news] == olds and all(readers[old] == 1 for old in olds):
+                found.update(news)
+    return found
 
 
 def _schema_of(op: ir.Op) -> Schema | None:

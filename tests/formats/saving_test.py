@@ -134,10 +134,27 @@ class SavingTest(reference.PaddleTestCase, samples.FilesTestCase):
         model = jirx.load(reference.export_layer(Decoder(), specs, self.folder())).transform()
         self.check_saved(model, self.normal(3), np.array(4))
 
+    def test_lstm(self):
+        prefix = reference.export_layer(paddle.nn.LSTM(3, 4), [[None, 5, 3]], self.folder())
+        self.check_saved(jirx.load(prefix).transform(), self.normal(2, 5, 3))
+
+    def test_state_that_two_ops_write(self):
+        class Twice(paddle.nn.BatchNorm1D):
+            def forward(self, x):
+                return paddle.nn.BatchNorm1D.forward(self, paddle.nn.BatchNorm1D.forward(self, x) + 1)
+
+        model = jirx.load(reference.export_layer(Twice(3), [[4, 3]], self.folder()))
+        self.check_state_is_written(model, self.normal(4, 3))
+
     def test_written_state_is_still_written(self):
-        model = jirx.load(jirx.demo.FOLDER, outputs=["relu_0"]).transform(jirx.transforms.for_training)
-        model.save(prefix := self.folder() / "m")
-        loaded, x = jirx.load(prefix), jirx.demo.samples().images[:4]
+        self.check_state_is_written(
+            jirx.load(jirx.demo.FOLDER, outputs=["relu_0"]), jirx.demo.samples().images[:4]
+        )
+
+    def check_state_is_written(self, model, x):
+        model = model.transform(jirx.transforms.for_training)
+        loaded = jirx.load(self.check_saved(model, x))
+        self.assertLen(loaded.state, 2)
         expected = model.apply(model.params, model.state, x)[1]
         for name, found in loaded.apply(loaded.params, loaded.state, x)[1].items():
             self.assert_close(found, expected[name])
