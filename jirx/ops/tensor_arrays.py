@@ -14,6 +14,7 @@ from jax import lax
 
 from jirx.errors import InputError, NotStaticError
 from jirx.ops import faults
+from jirx.ops.loops import placed_like
 from jirx.ops.parameters import DType, Scalar, Tensor
 from jirx.ops.registry import op
 from jirx.ops.sizes import trimmed
@@ -130,7 +131,10 @@ def array_write(array: TensorArray, x: Tensor, i: Scalar) -> TensorArray:
         raise NotStaticError("the items of a tensor array differ in shape")
     index = jnp.asarray(i)
     faults.require(index < array.buffer.shape[0], OUT_OF_ROOM)
-    buffer = lax.dynamic_update_index_in_dim(array.buffer, x, index, 0, allow_negative_indices=False)
+    # On a mesh, an item and the rows of the buffer must be laid out alike.
+    (buffer,) = placed_like([array.buffer], [jax.typeof(lax.broadcast(x, array.buffer.shape[:1]))])
+    (x,) = placed_like([x], [jax.typeof(buffer[0])])
+    buffer = lax.dynamic_update_index_in_dim(buffer, x, index, 0, allow_negative_indices=False)
     return Stack(buffer, jnp.maximum(array.count, index.astype(jnp.int32) + 1))
 
 

@@ -31,35 +31,56 @@ def evaluate(closed: ClosedJaxpr, arrays: Sequence[Any], sizes: Sizes) -> list[A
         if not _symbols(eqn, sizes):
             function, variables = _alone(jaxpr, eqn)
             results = function(*map(read, variables))
-        elif (results := _call(jaxpr, eqn, read, sizes)) is None:
-            results = _apply_rule(
-                eqn, [jnp.asarray(read(atom), atom.aval.dtype) for atom in eqn.invars], sizes
-            )
+        elif eqn.primitive.name == "custom_jvp_call":
+            results = _call_with_derivative(jaxpr, eqn, read, sizes)
+        else:
+            results = _apply(eqn, [jnp.asarray(read(atom), atom.aval.dtype) for atom in eqn.invars], sizes)
         env.update(zip(eqn.outvars, results, strict=True))
     return [read(atom) for atom in jaxpr.outvars]
 
 
-def _apply_rule(eqn: Any, operands: list[Any], sizes: Sizes) -> list[Any]:
-    if eqn.primitive.name not in RULES:
-        raise NotStaticError(f"{eqn.primitive.name} cannot run on a size that depends on data")
-    results = RULES[eqn.primitive.name](Equation(eqn, sizes), *operands)
-    results = results if eqn.primitive.multiple_results else [results]
-    return [sizes.normalized(x, var.aval.shape) for x, var in zip(results, eqn.outvars, strict=True)]
-
-
-def _call(jaxpr: Jaxpr, eqn: Any, read: Callable[[Any], Any], sizes: Sizes) -> list[Any] | None:
-    """Runs an equation that holds code of its own. Returns None for any other."""
-    name, params, operands = eqn.primitive.name, eqn.params, [read(atom) for atom in eqn.invars]
+def _apply(eqn: Any, operands: list[Any], sizes: Sizes) -> list[Any]:
+    name, params = eqn.primitive.name, eqn.params
     if name == "jit":
         return evaluate(params["jaxpr"], operands, sizes)
     if name == "cond":
         branches = [lambda *xs, branch=branch: evaluate(branch, xs, sizes) for branch in params["branches"]]
         return lax.switch(operands[0], branches, *operands[1:])
+    if name == "scan":
+        return _scan(eqn, operands, sizes)
     if isinstance(params.get("map"), LinearMap):
         return _run(params["map"], [atom.aval for atom in eqn.invars], operands, sizes)
-    if name != "custom_jvp_call":
-        return None
-    # The derivative is traced at the symbolic sizes too, so that an op keeps its convention at kinks.
+    if name not in RULES:
+        raise NotStaticError(f"{name} cannot run on a size that depends on data")
+    results = RULES[name](Equation(eqn, sizes), *operands)
+    results = results if eqn.primitive.multiple_results else [results]
+    return [sizes.normalized(x, var.aval.shape) for x, var in zip(results, eqn.outvars, strict=True)]
+
+
+def _scan(eqn: Any, operands: list[Any], sizes: Sizes) -> list[Any]:
+    """Skips the steps that fall on padding."""
+    body, length = eqn.params["jaxpr"], eqn.params["length"]
+    # What the scan does not slice or stack has the same rank inside and outside.
+    whole = sum(x.ndim == type.ndim for x, type in zip(operands, body.in_avals, strict=True))
+    carried = sum(var.aval.ndim == type.ndim for var, type in zip(eqn.outvars, body.out_avals, strict=True))
+    constants, first, rows = operands[: whole - carried], operands[whole - carried : whole], operands[whole:]
+    zeros = [jnp.zeros(sizes.capacities(type.shape), type.dtype) for type in body.out_avals[carried:]]
+
+    def step(carry: list[Any], inputs: tuple[Any, list[Any]]) -> tuple[list[Any], list[Any]]:
+        index, row = inputs
+        is_real = index < sizes.value(length)
+        results = lax.cond(
+            is_real, lambda: evaluate(body, constants + carry + row, sizes), lambda: carry + zeros
+        )
+        return results[:carried], results[carried:]
+
+    indices = lax.iota(jnp.int32, sizes.capacity(length))
+    last, stacks = lax.scan(step, first, (indices, rows), reverse=eqn.params["reverse"])
+    return last + stacks
+
+
+def _call_with_derivative(jaxpr: Jaxpr, eqn: Any, read: Callable[[Any], Any], sizes: Sizes) -> list[Any]:
+    """Traces a custom derivative at the symbolic sizes too, so that an op keeps its convention at kinks."""
     function, variables = _alone(jaxpr, eqn)
     types = [variable.aval for variable in variables]
 
@@ -67,7 +88,7 @@ def _call(jaxpr: Jaxpr, eqn: Any, read: Callable[[Any], Any], sizes: Sizes) -> l
     def call(bound: dict[str, Any], arrays: list[Any]) -> list[Any]:
         given = dict(zip(variables, arrays, strict=True))
         inner = [atom.val if isinstance(atom, Literal) else given[atom] for atom in eqn.invars]
-        return evaluate(params["call_jaxpr"], inner, sizes.rebound(bound))
+        return evaluate(eqn.params["call_jaxpr"], inner, sizes.rebound(bound))
 
     @call.defjvp
     def derivative(primals: Any, tangents: Any) -> tuple[list[Any], list[Any]]:

@@ -106,6 +106,13 @@ def broadcasting_sum(x, n):
     return total
 
 
+def last_value(x, n):
+    for _ in range(n):
+        x = x + 1
+        y = x * x
+    return y
+
+
 def either_size(x):
     y = x[:1] if x.sum() > 0 else paddle.concat([x, x])
     return paddle.nn.functional.softmax(y, 0)
@@ -252,6 +259,11 @@ class LoopTest(DynamicTestCase):
         model = self.convert(broadcasting_sum, x := self.normal(2, 3), count(1))
         for n in (0, 1, 3):
             self.assert_matches(model, broadcasting_sum, x, count(n))
+
+    def test_a_variable_that_only_the_loop_assigns(self):
+        model = jax.jit(self.convert(last_value, x := self.normal(2, 3), count(1)))
+        self.assert_matches(model, last_value, x, count(2))
+        self.assert_close(model(x, count(0)), np.zeros_like(x))
 
     def test_branches_of_different_sizes(self):
         model = self.convert(either_size, x := self.uniform(1, 2, 3, 2))

@@ -37,6 +37,7 @@ FUNCTIONS = {
     "scatter": lambda x: x.at[jnp.arange(x.shape[0]) // 2].multiply(2.0).at[-1].set(x[0]).at[:, 1].add(1.0),
     "window": lambda x: lax.reduce_window(-jnp.abs(x), -np.inf, lax.max, (2, 1), (1, 1), [(1, 1), (0, 0)]),
     "convolution": lambda x: lax.conv(x.T[None], WEIGHTS[None], (1,), [(1, 2)]),
+    "scan": lambda x: lax.scan(lambda h, row: (jnp.cos(h / row),) * 2, x[0], x, reverse=True)[1],
     "table": lambda x: jnp.arange(20.0)[x.shape[0] : 2 * x.shape[0] + 1] * x[0, 0],
 }
 
