@@ -4,7 +4,7 @@ import argparse
 import os
 import sys
 
-from absl import app
+from absl import app, logging
 
 from jirx.cli.arguments import parse
 from jirx.cli.terminal import FAILED, MISTAKE, show, show_error
@@ -14,6 +14,8 @@ _INTERRUPTED = 130
 
 
 def main() -> None:
+    # absl would show JAX's notes on the backends that it did not find.
+    logging.set_verbosity(logging.WARNING)
     app.run(run, flags_parser=lambda argv: parse(argv[1:]))
 
 

@@ -22,6 +22,12 @@ _ABSENT = 0
 _CONSTANT_DTYPES = {"i32": "int32", "i64": "int64", "f32": "float32", "f64": "float64", "bool": "bool"}
 # What is declared for a result that jirx does not make. Paddle infers the real type as it runs.
 _SCRATCH = ir.TensorType([None], "float32")
+# The operands that an op's results after the first replace. Paddle fuses only the in-place batch norm, and
+# runs only the in-place quantizer in test mode.
+_STATISTICS = {
+    "batch_norm": ("mean", "variance"),
+    "fake_quantize_dequantize_moving_average_abs_max": ("in_scale",),
+}
 
 
 def write_pir(program: ir.Program) -> bytes:
@@ -50,7 +56,7 @@ class _Writer:
         self._regions = itertools.count()
         # The arrays of the current block that the current op is the last to read, and so may change in place.
         self._expiring: set[ir.Value] = set()
-        self._in_place = _in_place_batch_norms(program)
+        self._in_place = _written_in_place(program)
 
     def write_program(self) -> Node:
         program = self._program
@@ -272,14 +278,15 @@ class _Writer:
         return self._ids[value]
 
 
-def _in_place_batch_norms(program: ir.Program) -> set[ir.Value]:
-    """Returns the new statistics that `batch_norm_` can write itself, which is the form that Paddle fuses."""
+def _written_in_place(program: ir.Program) -> set[ir.Value]:
+    """Returns the new statistics that an op's in-place twin can write by itself."""
     readers = collections.Counter(value for op in program.ops for value in op.reads)
     old_values = {new: program.parameters.get(name) for name, new in program.updates.items()}
     found: set[ir.Value] = set()
     for op in program.ops:
-        if op.name == "batch_norm":
-            olds, news = [op["mean"], op["variance"]], list(ir.values_in(op.results[1:3]))
+        if op.name in _STATISTICS:
+            olds = [op[name] for name in _STATISTICS[op.name]]
+            news = list(ir.values_in(op.results[1 : 1 + len(olds)]))
             if [old_values.get(new) for new in news] == olds and all(readers[old] == 1 for old in olds):
                 found.update(news)
     return found
