@@ -20,6 +20,10 @@ from jirx.transforms.inference import Examples
 Initializer = Callable[[jax.Array, tuple[int, ...], Any], Any]
 
 
+def _flatten(nest: Any) -> tuple[list[Any], Any]:
+    return jax.tree.flatten(nest)
+
+
 def _binary(name: str, reflected: bool = False) -> Callable[["Symbol", Any], "Symbol"]:
     def method(self: "Symbol", other: Any) -> "Symbol":
         return getattr(ops, name)(*((other, self) if reflected else (self, other)))
@@ -121,7 +125,7 @@ class _Builder(ir.Emitter):
             raise InputError(f"inside jirx.build, {definition.name} takes no key: it draws from the call's")
         pair = {name: given[name] for name in ("x", "y") if name in given}
         like = next((x.dtype for x in pair.values() if isinstance(x, Symbol)), None)
-        arguments = {}
+        arguments: dict[str, Any] = {}
         for name, parameter in definition.parameters.items():
             if (argument := given.get(name)) is None:
                 continue
@@ -186,7 +190,7 @@ class _Builder(ir.Emitter):
         self, cond: Callable[..., Any], body: Callable[..., Any], loop_vars: Sequence[Any]
     ) -> list[Any]:
         """Emits a `while`. A size that the body changes is left open."""
-        leaves, structure = jax.tree.flatten(list(loop_vars))
+        leaves, structure = _flatten(list(loop_vars))
         inputs = tuple(map(self.tensor, leaves))
 
         def symbols(values: Sequence[ir.Value]) -> list[Any]:
@@ -199,9 +203,7 @@ class _Builder(ir.Emitter):
         while True:
             with self.region() as body_ops:
                 returned = body(*symbols(args))
-                new, found = jax.tree.flatten(
-                    list(returned) if isinstance(returned, list | tuple) else [returned]
-                )
+                new, found = _flatten(list(returned) if isinstance(returned, list | tuple) else [returned])
                 if found != structure:
                     raise InputError(
                         f"the body of while_loop changes the loop variables {structure} to {found}"
@@ -226,7 +228,7 @@ class _Builder(ir.Emitter):
         condition, branches, structures = self._condition(pred, "cond"), [], []
         for function in (true_fn, false_fn):
             with self.region() as branch_ops:
-                leaves, structure = jax.tree.flatten(function())
+                leaves, structure = _flatten(function())
                 yields = tuple(map(self.tensor, leaves))
             branches.append(ir.Block((), tuple(branch_ops), yields))
             structures.append(structure)

@@ -60,7 +60,7 @@ def decode_attribute(node: dict[str, Any]) -> Any:
     match tag_of(node), node.get("D"):
         case "a_array", items:
             return tuple(map(decode_attribute, items or ()))
-        case "a_dtype", name:
+        case "a_dtype", str(name):
             return None if name.startswith("Undefined") else np.dtype(name)
         case ("a_c64" | "a_c128", [real, imaginary]) | ("a_scalar", [_, real, imaginary]):
             return complex(real, imaginary)

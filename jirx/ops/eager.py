@@ -80,11 +80,11 @@ class EagerCalls:
         """Returns the form for these arguments, and the arrays among them."""
         leaves, structure = jax.tree.flatten(arguments)
         # The type tells 1 from 1.0 and True, which are equal as keys.
-        slots = tuple((None, x.dtype) if isinstance(x, _ARRAYS) else (type(x), x) for x in leaves)
+        slots: Any = tuple((None, x.dtype) if isinstance(x, _ARRAYS) else (type(x), x) for x in leaves)
         return self._variant(structure, slots), [leaf for leaf in leaves if isinstance(leaf, _ARRAYS)]
 
 
-def shortcut_key(args: Sequence[Any], kwargs: Mapping[str, Any]) -> Hashable:
+def shortcut_key(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Hashable:
     """Identifies a call on one unsharded JAX array by its dtype and other arguments, or returns None."""
     try:
         x = args[0]

@@ -124,8 +124,8 @@ class OpDef:
 
     @functools.cached_property
     def _has_one_tensor(self) -> bool:
-        first, *others = list(self.parameters.values()) or [None]
-        return first is not None and first.kind == Tensor and all(p and p.is_setting for p in others)
+        tensors = [parameter for parameter in self.parameters.values() if not parameter.is_setting]
+        return [(p.name, p.kind) for p in tensors] == [(next(iter(self.parameters), ""), Tensor)]
 
     def __repr__(self) -> str:
         return f"<jirx op {self.name}>"

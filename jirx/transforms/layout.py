@@ -88,7 +88,7 @@ def _emit_moved(
     def back(value: ir.Value) -> ir.Value:
         return transposed(graph, value, _first(rank))
 
-    first, *others = ir.map_values(moved, op.results[0]), *ir.map_values(dataclasses.replace, op.results[1:])
+    first, others = ir.map_values(moved, op.results[0]), ir.map_values(dataclasses.replace, op.results[1:])
     graph.add(name, arguments, (first, *others))
     return ir.map_values(back, first), *others
 
