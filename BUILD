@@ -66,8 +66,6 @@ py_library(
             "tests/bazel_main.py",
         ],
         args = [path.removesuffix(".py").replace("/", ".")],
-        # Paddle's logging otherwise takes TEST_TMPDIR as its folder, frees that string twice at exit, and hangs.
-        env = {"GLOG_log_dir": ""},
         main = "tests/bazel_main.py",
         deps = [":test_support"],
     )
