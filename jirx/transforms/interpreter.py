@@ -154,7 +154,7 @@ def _fold(definition: OpDef, arguments: dict[str, Any], location: str) -> Any:
 
 def _is_decided(name: str, arguments: dict[str, Any]) -> bool:
     """Whether a comparison of symbolic sizes comes out the same for all their values, as `0 < batch` does."""
-    operands = arguments["x"], arguments["y"]
+    operands: Any = arguments.get("x"), arguments.get("y")
     if not all(is_static(x) and x.dtype.kind in "iO" for x in operands):
         return False
     try:

@@ -96,13 +96,19 @@ class _Sizes:
         return self._shapes[x]
 
     def target(self, reshape: ir.Op, source: Sequence[Any]) -> list[Any] | None:
-        """Returns a reshape's target with each 0 filled in, or None if it depends on data."""
+        """Returns a reshape's target with each 0 filled in, or None if symbols cannot express it."""
+        sizes: list[Any] = []
+
+        def evaluate() -> None:
+            shape = ir.map_values(self._evaluate, reshape["shape"])
+            sizes.extend(OPS["reshape"].convert({"shape": shape})["shape"])
+
         try:
-            sizes = OPS["reshape"].convert({"shape": ir.map_values(self._evaluate, reshape["shape"])})[
-                "shape"
-            ]
+            # Arithmetic that symbols cannot follow, such as a cast to float, makes JAX arrays of them,
+            # which exist only while tracing.
+            jax.eval_shape(evaluate)
             return [source[axis] if size == 0 else size for axis, size in enumerate(sizes)]
-        except (LookupError, JirxError):
+        except (LookupError, JirxError, jax.errors.InconclusiveDimensionOperation):
             return None
 
     def _evaluate(self, value: ir.Value) -> np.ndarray:

@@ -62,6 +62,19 @@ class ShufflesTest(PaddleTestCase):
         model = jirx.load(export_function(shuffle, [self.normal(1, 6, 1, 1)], self.folder(), dynamic=True))
         self.assert_groups(model, (2, 6, 4, 5), groups)
 
+    @parameterized.named_parameters(
+        ("through_floats", lambda h: paddle.ceil(h.astype("float32") / 2).astype("int64")),
+        ("through_a_comparison", lambda h: (h > 3).astype("int64") + 1),
+    )
+    def test_sizes_that_symbols_cannot_express_are_left_alone(self, count_rows):
+        def interlace(x):
+            n, _, h, w = paddle.shape(x)
+            blocks = x.reshape([n, 6, count_rows(h), 2, w])
+            return blocks.transpose([0, 1, 3, 2, 4]).reshape([n, 6, h, w])
+
+        model = jirx.load(export_function(interlace, [self.normal(1, 6, 1, 1)], self.folder(), dynamic=True))
+        self.assert_groups(model, (2, 6, 4, 5), [])
+
     def test_random_rearrangements_keep_their_numbers(self):
         shape, found = (2, 6, 2, 6), 0
         middles = [(2, 2, 3, 2, 6), (2, 6, 2, 3, 2), (2, 3, 2, 12), (2, 12, 2, 3), (4, 3, 2, 6), (2, 2, 6, 6)]
