@@ -12,9 +12,10 @@ from jirx import ir
 from jirx.errors import InputError
 from jirx.formats.files import PathLike, Source
 from jirx.ops.eager import is_traced_or_sharded
-from jirx.ops.static import WIDE_DTYPES
+from jirx.ops.static import WIDE_DTYPES, namespace
 from jirx.transforms.annotating import annotate_types
 from jirx.transforms.boundary import as_dtype, bind_inputs
+from jirx.transforms.chunking import chunk_batches
 from jirx.transforms.cleanup import for_training
 from jirx.transforms.lowering import Arrays, Lowered
 from jirx.transforms.padding import padded
@@ -44,7 +45,8 @@ class Compiled:
     def split(self) -> tuple[Preparation, Lowered]:
         """The test-mode program as the part that reads only weights, and the rest."""
         preparation = Preparation(self.lowered().program)
-        return preparation, Lowered(preparation.main)
+        on_cpu = jax.default_backend() == "cpu"
+        return preparation, Lowered(chunk_batches(preparation.main) if on_cpu else preparation.main)
 
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
@@ -169,6 +171,28 @@ class Model:
     def padded(self, max_steps: int | None = None) -> "Model":
         """Returns the form whose sizes do not depend on data, which `jirx.transforms.padded` describes."""
         return self.transform(functools.partial(padded, max_steps=max_steps))
+
+    def bucketed(self, multiple: int) -> Callable[..., Any]:
+        """Returns a call that compiles for fewer sizes, at the price of other numbers.
+
+        Each open size but the batch is padded at its end with zeros, up to a multiple of `multiple`. The
+        outputs are those of the padded input.
+        """
+        if multiple < 1:
+            raise InputError(f"the multiple must be at least 1, not {multiple}")
+
+        def padded_input(x: Any, type: ir.TensorType) -> Any:
+            axes = enumerate(zip(x.shape, type.shape, strict=True))
+            extra = [(0, -n % multiple if axis and declared is None else 0) for axis, (n, declared) in axes]
+            return namespace(x).pad(x, extra) if x.ndim > 1 else x
+
+        def call(*args: Any, key: jax.Array | None = None, **kwargs: Any) -> Any:
+            if any(type.ragged for type in self.inputs.values()):
+                return self(*args, key=key, **kwargs)  # Ragged inputs share their compiled code anyway.
+            inputs = bind_inputs(self.program, args, kwargs)
+            return self(*map(padded_input, inputs, self.inputs.values()), key=key)
+
+        return call
 
     def save(self, prefix: PathLike) -> None:
         """Writes files that Paddle loads: in the format that was read, or else as PIR JSON."""

@@ -67,6 +67,16 @@ class ModelTest(PaddleTestCase):
         ):
             model(np.zeros(2), np.zeros(3))
 
+    def test_buckets_pad_open_sizes_with_zeros(self):
+        x = self.normal(3, 3, 5, 8)
+        self.assert_close(self.model.bucketed(4)(x), self.model(np.pad(x, [(0, 0), (0, 0), (0, 3), (0, 0)])))
+
+    def test_half_precision_is_close_and_keeps_dtypes(self):
+        x, half = self.normal(2, 3, 6, 6), self.model.transform(jirx.transforms.half_precision)
+        self.assertIn("bf16", str(jax.make_jaxpr(half)(x)))
+        self.assert_close(half(x), self.model(x), 2e-2)
+        self.assertFalse(np.allclose(half(x), self.model(x), 1e-6, 0))
+
     def test_params_and_state(self):
         self.assertLen(self.model.params, 6)
         self.assertEqual(sorted(name[-3:] for name in self.model.state), ["w_1", "w_2"])

@@ -1,6 +1,8 @@
 """Convolutions. Every layout and rank comes down to one channels-last function."""
 
+import functools
 import math
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -8,6 +10,7 @@ from jax import lax
 
 from jirx.errors import InputError
 from jirx.ops.depthwise import depthwise
+from jirx.ops.narrow_convolutions import Convolution, narrow_convolution
 from jirx.ops.parameters import Ints, Tensor
 from jirx.ops.registry import op
 from jirx.ops.spellings import Legacy
@@ -38,13 +41,31 @@ def _convolve(
         return lax.dot(x.reshape(-1, per_group), kernel.reshape(per_group, outputs)).reshape(
             *x.shape[:-1], outputs
         )
-    if per_group == 1 and groups > 1 and taps <= _MOST_TAPS and jax.default_backend() == "cpu":
-        x = x if outputs == groups else jnp.repeat(x, outputs // groups, axis=-1)
-        gaps = tuple((low, high, gap - 1) for (low, high), gap in zip(padding, spread, strict=True))
-        return depthwise(x, kernel.reshape(*window, outputs), strides, gaps, dilations)
     spatial = "DHW"[-rank:]
-    layout = (f"N{spatial}C", f"{spatial}IO", f"N{spatial}C")
-    return lax.conv_general_dilated(x, kernel, strides, padding, spread, dilations, layout, groups)
+
+    def general(x: Tensor, kernel: Tensor) -> Tensor:
+        layout = (f"N{spatial}C", f"{spatial}IO", f"N{spatial}C")
+        return lax.conv_general_dilated(x, kernel, strides, padding, spread, dilations, layout, groups)
+
+    if jax.default_backend() != "cpu":
+        return general(x, kernel)
+    gaps = tuple((low, high, gap - 1) for (low, high), gap in zip(padding, spread, strict=True))
+    if per_group == 1 and groups > 1 and taps <= _MOST_TAPS:
+        x = x if outputs == groups else jnp.repeat(x, outputs // groups, axis=-1)
+        return depthwise(x, kernel.reshape(*window, outputs), strides, gaps, dilations)
+    if groups == 1 and (faster := narrow_convolution(x, kernel, strides, gaps, dilations)):
+        return _with_derivative_of(general, faster, x, kernel)
+    return general(x, kernel)
+
+
+@functools.partial(jax.custom_jvp, nondiff_argnums=(0, 1))
+def _with_derivative_of(general: Convolution, faster: Convolution, x: Tensor, kernel: Tensor) -> Tensor:
+    return faster(x, kernel)
+
+
+@_with_derivative_of.defjvp
+def _general_jvp(general: Convolution, faster: Convolution, primals: Any, dots: Any) -> tuple[Tensor, Tensor]:
+    return _with_derivative_of(general, faster, *primals), jax.jvp(general, primals, dots)[1]
 
 
 @op(internal=True)

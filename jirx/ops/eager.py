@@ -3,7 +3,7 @@
 import functools
 import marshal
 from collections.abc import Callable, Hashable, Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
@@ -19,39 +19,51 @@ _Apply = Callable[[Mapping[str, Any]], Any]
 _ARRAYS = (jax.Array, np.ndarray, np.generic)
 
 
+class _WithFault(NamedTuple):
+    results: Any
+    code: jax.Array
+
+
 class Variant:
     """An op with its static arguments and dtypes fixed. `slots` has (None, dtype) in place of an array."""
 
     def __init__(self, name: str, apply: _Apply, structure: Any, slots: tuple[tuple[Any, Any], ...]) -> None:
-        def run(*arrays: Any) -> tuple[Any, jax.Array | None]:
+        def run(*arrays: Any) -> Any:
             given = iter(arrays)
             leaves = [next(given) if kind is None else constant for kind, constant in slots]
             with faults.collecting() as collector:
                 results = apply(structure.unflatten(leaves))
-            return jax.tree.map(to_jax_array, results), collector.code
+            results = jax.tree.map(to_jax_array, results)
+            return results if collector.code is None else _WithFault(results, collector.code)
 
         run.__name__ = name
         self._run = run
-        self._compiled: Callable[..., Any] = jax.jit(run)
+        self.compiled: Callable[..., Any] = jax.jit(run)
         # Whether an operand or a result has 64 bits. The first direct call without x64 finds out.
         self.is_wide: bool | None = None
+        self._needs_host = False
+
+    @property
+    def is_plain(self) -> bool:
+        """Whether `compiled` alone serves, as there are no 64-bit values, faults or sizes to read."""
+        return self.is_wide is False and not self._needs_host
 
     def __call__(self, arrays: Sequence[Any]) -> Any:
         if jax.enable_x64.value:
-            return self.call(*arrays)
+            return self._call(*arrays)
         if not is_direct_call():
-            return self.call(*(narrowed(x, "an argument") if is_static(x) else x for x in arrays))
+            return self._call(*(narrowed(x, "an argument") if is_static(x) else x for x in arrays))
         if self.is_wide is None:
             self.is_wide = self._has_wide_values(arrays)
         if not self.is_wide:
-            return self.call(*arrays)
+            return self._call(*arrays)
         with jax.enable_x64(True):
-            return as_results(self.call(*arrays))
+            return as_results(self._call(*arrays))
 
     def _has_wide_values(self, arrays: Sequence[Any]) -> bool:
         try:
             with jax.enable_x64(True):
-                results = jax.eval_shape(self._compiled, *arrays)
+                results = jax.eval_shape(self.compiled, *arrays)
         except NotStaticError:
             return True
         return any(x.dtype in WIDE_DTYPES for x in (*arrays, *jax.tree.leaves(results)))
@@ -59,15 +71,18 @@ class Variant:
     def _on_host(self, *arrays: Any) -> Any:
         return self._run(*map(to_jax_array, arrays))
 
-    def call(self, *arrays: Any) -> Any:
+    def _call(self, *arrays: Any) -> Any:
         """Runs the op in the current x64 mode."""
         try:
-            results, code = self._compiled(*arrays)
+            results = self.compiled(*arrays)
         except NotStaticError:
             # jit does not remember a failure, and would trace again for every call.
-            self._compiled = self._on_host
-            results, code = self._on_host(*arrays)
-        return results if code is None else faults.settle(code, results)
+            self.compiled, self._needs_host = self._on_host, True
+            results = self._on_host(*arrays)
+        if not isinstance(results, _WithFault):
+            return results
+        self._needs_host = True
+        return faults.settle(results.code, results.results)
 
 
 class EagerCalls:
@@ -84,21 +99,17 @@ class EagerCalls:
         return self._variant(structure, slots), [leaf for leaf in leaves if isinstance(leaf, _ARRAYS)]
 
 
-def shortcut_key(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Hashable:
-    """Identifies a call on one unsharded JAX array by its dtype and other arguments, or returns None."""
-    try:
-        x = args[0]
-        if isinstance(x, jax.core.Tracer) or x.sharding.num_devices > 1:
-            return None
-        # This is the quickest way to freeze nested lists, and it tells 1 from 1.0.
-        return x.dtype, marshal.dumps((args[1:], kwargs), 2)
-    except (AttributeError, IndexError, ValueError):
+def shortcut_key(x: Any, others: tuple[Any, ...], kwargs: dict[str, Any]) -> Hashable:
+    """Identifies a call on one unsharded JAX array with Python numbers and strings, or returns None.
+
+    `marshal` is the quickest way to freeze nested lists, and it tells 1 from 1.0.
+    """
+    settings = jax.tree.leaves((others, kwargs))
+    if not isinstance(x, jax.Array) or is_traced_or_sharded(x):
         return None
-
-
-def has_plain_settings(args: Sequence[Any], kwargs: Mapping[str, Any]) -> bool:
-    """Whether `shortcut_key` tells these arguments from all others. It sees only the bytes of an array."""
-    return all(type(leaf) in (bool, int, float, str) for leaf in jax.tree.leaves((args[1:], kwargs)))
+    if any(type(setting) not in (bool, int, float, str) for setting in settings):
+        return None
+    return type(x), x.aval, marshal.dumps((others, kwargs), 2)
 
 
 def is_traced_or_sharded(x: Any) -> bool:

@@ -1,8 +1,10 @@
 """Normalization over the batch, a layer, groups of channels, or neighbouring channels."""
 
+import functools
 import math
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
@@ -16,16 +18,20 @@ from jirx.ops.registry import op
 from jirx.ops.spellings import Legacy
 
 
-def _moments(x: Tensor, axes: Ints) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-    """Returns `x - centre`, `mean - centre`, the mean and the biased variance. The axes are kept.
-
-    The centre is the mean taken as a constant, so the second result is zero, but carries the gradient of
-    the mean. A caller that folds it into its bias gets a backward pass with two sums over `x`, not four.
-    """
+@functools.partial(jax.custom_jvp, nondiff_argnums=(1,))
+def _moments(x: Tensor, axes: Ints) -> tuple[Tensor, Tensor]:
+    """Returns the mean and the biased variance. The axes are kept."""
     mean = x.mean(axes, keepdims=True)
-    centre = lax.stop_gradient(mean)
-    centred, drift = x - centre, mean - centre
-    return centred, drift, mean, lax.square(centred).mean(axes, keepdims=True) - lax.square(drift)
+    return mean, lax.square(x - mean).mean(axes, keepdims=True)
+
+
+@_moments.defjvp
+def _moments_jvp(axes: Ints, primals: Any, tangents: Any) -> tuple[Any, Any]:
+    (x,), (dot,) = primals, tangents
+    mean, variance = _moments(x, axes)
+    # With `x - mean` here, XLA would keep that whole tensor from the forward pass for the backward one.
+    variance_dot = -2 * ((mean - x) * dot).mean(axes, keepdims=True)
+    return (mean, variance), (dot.mean(axes, keepdims=True), variance_dot)
 
 
 def _affine(y: Tensor, scale: Tensor | None, bias: Tensor | None, axis: int) -> Tensor:
@@ -78,14 +84,13 @@ def batch_norm(
         y = _affine(wide - per_channel(mean, wide, axis), gain, bias, axis)
         return y.astype(x.dtype), mean, variance, mean, inverse
     others = tuple(i for i in range(x.ndim) if i != axis)
-    centred, *statistics = _moments(wide, others)
-    drift, batch_mean, batch_variance = (statistic.reshape(x.shape[axis]) for statistic in statistics)
+    batch_mean, batch_variance = (moment.reshape(x.shape[axis]) for moment in _moments(wide, others))
     inverse = lax.rsqrt(batch_variance + epsilon)
     if x.size in (0, x.shape[axis]):
         # One value for each channel has no spread, so Paddle passes it through.
         return x, mean, variance, batch_mean, inverse
     gain = inverse if scale is None else inverse * scale
-    y = _affine(centred, gain, -drift * gain if bias is None else bias - drift * gain, axis)
+    y = _affine(wide, gain, -batch_mean * gain if bias is None else bias - batch_mean * gain, axis)
 
     def updated(running: Tensor, batch: Tensor) -> Tensor:
         return (running * momentum + lax.stop_gradient(batch) * (1 - momentum)).astype(running.dtype)
@@ -123,8 +128,8 @@ def layer_norm(
         raise InputError(f"begin_norm_axis {begin_norm_axis} is out of range for shape {x.shape}")
     outer, inner = x.shape[:begin_norm_axis], x.shape[begin_norm_axis:]
     rows = widened(x).reshape(*outer, math.prod(inner))
-    centred, drift, mean, variance = _moments(rows, (len(outer),))
-    y = _affine((centred - drift) * lax.rsqrt(variance + epsilon), scale, bias, len(outer))
+    mean, variance = _moments(rows, (len(outer),))
+    y = _affine((rows - mean) * lax.rsqrt(variance + epsilon), scale, bias, len(outer))
     return y.reshape(x.shape).astype(x.dtype), mean.reshape(outer), variance.reshape(outer)
 
 

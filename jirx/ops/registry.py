@@ -6,6 +6,7 @@ import contextvars
 import functools
 import inspect
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from marshal import dumps
 from typing import Any, overload
 
 import jax
@@ -14,7 +15,7 @@ import numpy as np
 from jirx import ir
 from jirx.errors import InputError, NotStaticError
 from jirx.ops import faults
-from jirx.ops.eager import MOST_VARIANTS, EagerCalls, has_plain_settings, is_traced_or_sharded, shortcut_key
+from jirx.ops.eager import MOST_VARIANTS, EagerCalls, is_traced_or_sharded, shortcut_key
 from jirx.ops.parameters import DType, Key, Parameter, Tensor, Tensors, parameters_of
 from jirx.ops.spellings import Legacy
 from jirx.ops.static import canonical, is_static, to_jax_array
@@ -22,10 +23,12 @@ from jirx.ops.static import canonical, is_static, to_jax_array
 OPS: dict[str, "OpDef"] = {}
 LEGACY_OPS: dict[str, tuple["OpDef", Legacy]] = {}
 # Ops with regions have no function: the lowering knows them.
-REGION_OPS = frozenset({"while", "if", "vjp"})
+REGION_OPS = frozenset({"while", "if", "vjp", "per_sample"})
 
 # While `jirx.build` runs a function, calls go to the object held here, which records them.
 recorder: contextvars.ContextVar[Any] = contextvars.ContextVar("recorder", default=None)
+
+_ABSENT: Any = object()
 
 
 class OpDef:
@@ -101,11 +104,17 @@ class OpDef:
         with _full_precision():
             return self.function(**arguments)
 
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        # Converting arguments costs more than a small op, so repeated settings go straight to their code.
-        shortcut = shortcut_key(args, kwargs) if self._has_one_tensor else None
-        if compiled := self._shortcuts.get(shortcut):
-            return compiled(args[0])
+    def __call__(self, first: Any = _ABSENT, /, *others: Any, **kwargs: Any) -> Any:
+        # Converting arguments costs more than a small op, so a repeated call goes straight to its code. Even
+        # a function call shows in the time, so this spells out `shortcut_key`.
+        if self._shortcuts:
+            try:
+                compiled = self._shortcuts[type(first), first.aval, dumps((others, kwargs), 2)]
+            except (AttributeError, KeyError, ValueError):
+                pass
+            else:
+                return compiled(first)
+        args = others if first is _ABSENT else (first, *others)
         arguments = self.bind(args, kwargs)
         if builder := recorder.get():
             return builder.record(self, arguments)
@@ -116,10 +125,10 @@ class OpDef:
             return self.function(**arguments)
         variant, arrays = self._eager.select(arguments)
         results = variant(arrays)
-        if shortcut and len(arrays) == 1 and variant.is_wide is False and has_plain_settings(args, kwargs):
+        if self._has_one_tensor and variant.is_plain and (key := shortcut_key(first, others, kwargs)):
             if len(self._shortcuts) >= MOST_VARIANTS:
                 self._shortcuts.clear()
-            self._shortcuts[shortcut] = variant.call
+            self._shortcuts[key] = variant.compiled
         return results
 
     @functools.cached_property

@@ -11,6 +11,7 @@ from jirx.transforms.layout import channels_last
 from jirx.transforms.lowering import to_jax
 from jirx.transforms.padding import padded, unpadded
 from jirx.transforms.pipeline import optimize
+from jirx.transforms.precision import half_precision
 from jirx.transforms.rewriting import eliminate_dead_code, rewrite
 from jirx.transforms.shuffles import detect_shuffle_channel
 from jirx.transforms.simplifying import eliminate_common_subexpressions, fold_constants, simplify
@@ -26,6 +27,7 @@ __all__ = [
     "fold_scales",
     "for_training",
     "fuse_gradients",
+    "half_precision",
     "optimize",
     "padded",
     "remove_final_softmax",

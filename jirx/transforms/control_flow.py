@@ -159,12 +159,23 @@ def _hoisted(ops: Sequence[ir.Op]) -> tuple[ir.Op, ...]:
             for inner in body.ops:
                 if inner.name in _HOISTED and changing.isdisjoint(inner.reads):
                     moved.append(inner)
+                elif _transposes_invariant(inner, changing):
+                    flipped = ir.Value(ir.TensorType(inner["y"].shape[::-1], inner["y"].dtype))
+                    moved.append(ir.Op("transpose", {"x": inner["y"], "perm": (1, 0)}, (flipped,)))
+                    staying.append(inner.updated(y=flipped, transpose_y=False))
+                    changing.add(inner.result)
                 else:
                     staying.append(inner)
                     changing.update(ir.values_in(inner.results))
             regions = [dataclasses.replace(body, ops=tuple(staying))]
         moved.append(_with_regions(op, regions))
     return tuple(moved)
+
+
+def _transposes_invariant(op: ir.Op, changing: set[ir.Value]) -> bool:
+    """Whether an op would transpose the same matrix in every trip, as an exported recurrent cell does."""
+    is_transposed = op.name == "matmul" and argument(op, "transpose_y")
+    return bool(is_transposed and op["y"].rank == 2 and op["y"] not in changing)
 
 
 def _skip_range(op: ir.Op, graph: Graph) -> ir.Value | None:

@@ -29,7 +29,7 @@ _FORMATTED = _STARTERS | frozenset(
     trilinear_interp""".split()
 )
 # Ops that name axes of their first argument, with the arguments that do.
-_AXES = {
+AXES = {
     "concat": "axis",
     "split": "axis",
     "split_with_num": "axis",
@@ -139,9 +139,9 @@ def _shuffle(op: ir.Op, graph: Graph) -> tuple[ir.Result, ...] | None:
 def _with_axes(op: ir.Op, graph: Graph) -> ir.Value | tuple[ir.Result, ...] | None:
     if op.name == "transpose" and graph.producer(op["x"], "transpose"):
         return transposed(graph, op["x"], op["perm"])
-    if op.name not in _AXES or _AXES[op.name] not in op.attributes:
+    if op.name not in AXES or AXES[op.name] not in op.attributes:
         return None
-    operand, axes = "input" if op.name == "slice" else "x", op[_AXES[op.name]]
+    operand, axes = "input" if op.name == "slice" else "x", op[AXES[op.name]]
     rank = _moved_rank(graph, op[operand])
     # An op that drops axes, or that flattens when it is given none, depends on their order.
     if not rank or axes == () or op.result.rank != rank or op.arguments.get("decrease_axis"):
@@ -150,7 +150,7 @@ def _with_axes(op: ir.Op, graph: Graph) -> ir.Value | tuple[ir.Result, ...] | No
         return None
     changes = {
         operand: ir.map_values(lambda x: transposed(graph, x, _last(rank)), op[operand]),
-        _AXES[op.name]: tuple(_first(rank)[a] for a in axes)
+        AXES[op.name]: tuple(_first(rank)[a] for a in axes)
         if isinstance(axes, tuple)
         else _first(rank)[axes],
     }

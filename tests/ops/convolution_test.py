@@ -69,6 +69,16 @@ class ConvolutionTest(PaddleTestCase):
         x, w = self.normal(1, 4, 3, 4, 3), self.normal(4, 3, 2, 2, 2)
         self.check("conv3d_transpose", lambda x, w: functional.conv3d_transpose(x, w, **settings), x, w)
 
+    @parameterized.parameters(
+        ((1, 3, 190, 181), (16, 3, 3, 3), {"stride": 2, "padding": [1, 0, 1, 1]}),
+        ((1, 1, 181, 190), (8, 1, 5, 2), {"dilation": 2}),
+        ((2, 48, 25, 22), (32, 48, 3, 3), {"padding": [1, 0, 2, 1]}),
+    )
+    def test_narrow_convolutions(self, image, filter, settings):
+        x, w = self.normal(*image), self.normal(*filter)
+        model = self.check("conv2d", lambda x, w: functional.conv2d(x, w, **settings), x, w)
+        self.assertNotIn("stablehlo.convolution", jax.jit(model).lower(x, w).as_text())
+
     def test_depthwise_has_second_derivatives_in_both_modes(self):
         def convolve(x, w):
             return ops.depthwise_conv2d(x, w, strides=(2, 1), paddings=(1, 0), groups=2)

@@ -80,8 +80,9 @@ class RegistryTest(PaddleTestCase):
 
     def test_every_op_is_named_by_a_test(self):
         text = "\n".join(path.read_text() for path in Path(__file__).parents[1].rglob("*.py"))
-        named = {word for literal in re.findall(r'"([\w ]+)"', text) for word in literal.split()}
-        self.assertEmpty(OPS.keys() - named - set(re.findall(r"\bops\.(\w+?)_?\b", text)))
+        named = {word for literal in re.findall(r'"([\w {}]+)"', text) for word in literal.split()}
+        public = {name for name, definition in OPS.items() if not definition.internal}
+        self.assertEmpty(public - named - set(re.findall(r"\bops\.(\w+?)_?\b", text)))
 
 
 if __name__ == "__main__":
