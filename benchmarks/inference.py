@@ -8,31 +8,43 @@ compared with plain Paddle's.
 """
 
 import argparse
+import contextlib
+import functools
 import statistics
 import tempfile
 import time
+from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
 from benchmarks.engines import ENGINES
-from benchmarks.timing import isolated, median_seconds, model_folder, print_header, print_row
+from benchmarks.timing import fresh_process, isolated, median_seconds, model_folder, print_header, print_row
 
 TUNED = ("resnet50", "mobilenet_v2", "mobilenet_v3_small", "shufflenet_v2", "swin", "encoder", "bilstm")
 HELD_OUT = ("densenet121", "inception_v3", "mobilenet_v1", "resnext50", "squeezenet")
 PEERS = ("paddle", "onednn", "onnxruntime", "openvino")
 # Milliseconds by engine, or why there is no time.
 Times = dict[str, float | str]
+ROUNDS = 4
+# In an engine's own process: the call that it times.
+_calls: list[Callable[[], Any]] = []
 
 
-def measure(
+def start(
     engine: str, folder: Path, scratch: Path, feeds: dict[str, np.ndarray]
-) -> tuple[list[np.ndarray], float, float]:
-    """Returns the outputs, the seconds from import to the first of them, and the median seconds of a call."""
-    start = time.perf_counter()
-    run = ENGINES[engine](folder, scratch)
-    outputs, first = run(feeds), time.perf_counter() - start
-    return outputs, first, median_seconds(lambda: run(feeds), at_least=1 if engine == "paddle" else 3)
+) -> tuple[list[np.ndarray], float]:
+    """Loads a model. Returns its outputs, and the seconds from import to them."""
+    began = time.perf_counter()
+    _calls.append(functools.partial(ENGINES[engine](folder, scratch), feeds))
+    return _calls[0](), time.perf_counter() - began
+
+
+def time_round() -> float:
+    milliseconds = 1000 * median_seconds(_calls[0], budget=0.15, at_least=1)
+    time.sleep(0.05)  # Idle worker threads spin for a while, and would slow the next engine.
+    return milliseconds
 
 
 def _input_name(folder: Path) -> str:
@@ -65,19 +77,29 @@ def compare(
     folder: Path, scratch: Path, feeds: dict[str, np.ndarray], engines: list[str]
 ) -> tuple[Times, Times]:
     """Returns the steady and the first-result times. The first engine that runs is the reference."""
-    steady: Times = {}
+    steady: Times = dict.fromkeys(engines, "fails")
     first: Times = {}
-    expected = None
-    for engine in engines:
-        try:
-            outputs, first[engine], seconds = isolated(measure, engine, folder, scratch, feeds)
-        except Exception:
-            if engine not in PEERS:
-                raise
-            steady[engine] = "fails"
-            continue
-        expected = expected or outputs
-        steady[engine] = 1000 * seconds if agrees(outputs, expected) else "differs"
+    expected, running = None, {}
+    with contextlib.ExitStack() as stack:
+        for engine in engines:
+            process = stack.enter_context(fresh_process())
+            started = process.submit(start, engine, folder, scratch, feeds)
+            if engine in PEERS and started.exception():
+                continue
+            outputs, first[engine] = started.result()
+            expected = expected or outputs
+            if agrees(outputs, expected):
+                running[engine] = process
+            else:
+                steady[engine] = "differs"
+        # The engines take turns and each keeps its best round, because a shared machine has slow spells.
+        for index in range(ROUNDS):
+            for engine, process in running.items():
+                if index == 0:
+                    steady[engine] = process.submit(time_round).result()
+                # One round is enough for an engine that is both slow and far behind.
+                elif steady[engine] < 3 * min(steady[other] for other in running) or steady[engine] < 200:
+                    steady[engine] = min(steady[engine], process.submit(time_round).result())
     return steady, first
 
 

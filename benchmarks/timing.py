@@ -12,11 +12,17 @@ from typing import Any
 EXPORTS = Path(__file__).parent / "models"
 
 
+def fresh_process() -> concurrent.futures.Executor:
+    """Starts a process, so that no engine's threads or memory affect another."""
+    return concurrent.futures.ProcessPoolExecutor(
+        1, multiprocessing.get_context("spawn"), initializer=_silence
+    )
+
+
 def isolated(function: Callable[..., Any], *args: Any) -> Any:
-    """Calls a function in a fresh process, so that no engine's threads or memory affect another."""
-    context = multiprocessing.get_context("spawn")
-    with concurrent.futures.ProcessPoolExecutor(1, context, initializer=_silence) as pool:
-        return pool.submit(function, *args).result()
+    """Calls a function in a fresh process."""
+    with fresh_process() as process:
+        return process.submit(function, *args).result()
 
 
 def _silence() -> None:

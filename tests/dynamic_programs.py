@@ -1,6 +1,9 @@
 """Exports Python functions with loops and branches, as `paddle.jit.to_static` converts them."""
 
+import concurrent.futures
 import contextlib
+import functools
+import multiprocessing
 
 import jax
 import numpy as np
@@ -35,17 +38,27 @@ def primitives(jaxpr):
                 yield from primitives(inner)
 
 
+@functools.cache
+def _exporter():
+    """A process of its own. After other uses of Paddle, its converter sometimes breaks a loop."""
+    return concurrent.futures.ProcessPoolExecutor(1, multiprocessing.get_context("spawn"))
+
+
+def _export(function, examples, folder):
+    specs = [
+        paddle.static.InputSpec([None, *x.shape[1:]] if x.ndim > 1 else x.shape, x.dtype.name)
+        for x in examples
+    ]
+    paddle.jit.save(paddle.jit.to_static(function, specs, full_graph=True), str(folder / "model"))
+
+
 class DynamicTestCase(PaddleTestCase):
     """The reference is the Python function in eager Paddle, where loops are unrolled."""
 
     def convert(self, function, *examples):
         """Returns the model of a function. The first size of each matrix is left open."""
-        specs = [
-            paddle.static.InputSpec([None, *x.shape[1:]] if x.ndim > 1 else x.shape, x.dtype.name)
-            for x in map(np.asarray, examples)
-        ]
         folder = self.folder()
-        paddle.jit.save(paddle.jit.to_static(function, specs, full_graph=True), str(folder / "model"))
+        _exporter().submit(_export, function, list(map(np.asarray, examples)), folder).result()
         return jirx.load(folder)
 
     def assert_matches(self, run, function, *inputs):

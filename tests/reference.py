@@ -9,6 +9,7 @@ import jax
 import numpy as np
 import paddle
 from absl.testing import parameterized
+from paddle.jit.dy2static import parameter_recorder
 
 import jirx
 from tests.legacy_programs import write_legacy_op
@@ -33,12 +34,14 @@ def flatten(outputs):
 def static_mode():
     """Yields a fresh main and startup program, in which Paddle records what is called."""
     paddle.enable_static()
+    main, startup = paddle.static.Program(), paddle.static.Program()
     try:
-        main, startup = paddle.static.Program(), paddle.static.Program()
         with paddle.static.program_guard(main, startup):
             yield main, startup
     finally:
         paddle.disable_static()
+        # Paddle notes assignments under the program's id, which a later program may get again.
+        parameter_recorder._global_inplace_map.pop(main)
 
 
 def export_function(function, inputs, folder, dynamic=False):

@@ -31,7 +31,7 @@ def _taps(x: Tensor, window: Ints, strides: Ints, dilations: Ints) -> Iterator[T
 
 
 def shifted_sum(x: Tensor, kernel: Tensor, strides: Ints, gaps: Gaps, dilations: Ints) -> Tensor:
-    """Weights shifted slices of `x` by `kernel`, `[*window, channels]`, and adds them. XLA makes that one loop.
+    """Adds shifted slices of `x`, weighted by `kernel`, `[*window, channels]`. XLA makes that one loop.
 
     `x` has its channels last. If it has only one, that is broadcast.
     """

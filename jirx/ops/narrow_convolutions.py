@@ -21,7 +21,7 @@ _TILE, _SPAN = 4, 6
 def narrow_convolution(
     x: Tensor, kernel: Tensor, strides: Ints, gaps: Gaps, dilations: Ints
 ) -> Convolution | None:
-    """Returns a faster function for this channels-last convolution, if there is one. The bounds are measured."""
+    """Returns a faster function for this channels-last convolution, or None. The bounds are measured."""
     *window, channels, outputs = kernel.shape
     if x.dtype != np.float32 or not isinstance(x.size, int) or any(gap for _, _, gap in gaps):
         return None
