@@ -15,11 +15,10 @@ from jirx.ops.eager import is_traced_or_sharded
 from jirx.ops.static import WIDE_DTYPES, namespace
 from jirx.transforms.annotating import annotate_types
 from jirx.transforms.boundary import as_dtype, bind_inputs
-from jirx.transforms.chunking import chunk_batches
 from jirx.transforms.cleanup import for_training
 from jirx.transforms.lowering import Arrays, Lowered
 from jirx.transforms.padding import padded
-from jirx.transforms.pipeline import optimize
+from jirx.transforms.pipeline import for_fixed_weights, optimize
 from jirx.transforms.preparing import Preparation
 
 
@@ -44,9 +43,8 @@ class Compiled:
     @functools.cached_property
     def split(self) -> tuple[Preparation, Lowered]:
         """The test-mode program as the part that reads only weights, and the rest."""
-        preparation = Preparation(self.lowered().program)
-        on_cpu = jax.default_backend() == "cpu"
-        return preparation, Lowered(chunk_batches(preparation.main) if on_cpu else preparation.main)
+        preparation, main = for_fixed_weights(self.lowered().program)
+        return preparation, Lowered(main)
 
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)

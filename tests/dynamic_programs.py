@@ -1,5 +1,6 @@
 """Exports Python functions with loops and branches, as `paddle.jit.to_static` converts them."""
 
+import atexit
 import concurrent.futures
 import contextlib
 import functools
@@ -41,7 +42,9 @@ def primitives(jaxpr):
 @functools.cache
 def _exporter():
     """A process of its own. After other uses of Paddle, its converter sometimes breaks a loop."""
-    return concurrent.futures.ProcessPoolExecutor(1, multiprocessing.get_context("spawn"))
+    process = concurrent.futures.ProcessPoolExecutor(1, multiprocessing.get_context("spawn"))
+    atexit.register(process.shutdown)
+    return process
 
 
 def _export(function, examples, folder):

@@ -20,6 +20,14 @@ from jirx.ops.windows import Padding, explicit_padding
 _MOST_TAPS = 128
 
 
+@op(internal=True)
+def pointwise_conv(x: Tensor, weight: Tensor, strides: Ints) -> Tensor:
+    """A channels-last 1 x 1 convolution as a matrix product. `weight` is `[outputs, channels]`, as stored."""
+    x = lax.slice(x, (0,) * x.ndim, x.shape, (1, *strides, 1)) if max(strides) > 1 else x
+    product = lax.dot_general(lax.collapse(x, 0, -1), weight, (((1,), (1,)), ((), ())))
+    return product.reshape(*x.shape[:-1], weight.shape[0])
+
+
 def _convolve(
     x: Tensor, kernel: Tensor, strides: Ints, padding: Padding, dilations: Ints, groups: int, spread: Ints
 ) -> Tensor:
@@ -37,10 +45,7 @@ def _convolve(
             raise InputError(f"a window of {window} does not fit the spatial sizes {x.shape[1:-1]}")
     taps, is_padded = math.prod(window), any(pair != (0, 0) for pair in padding) or max(spread) > 1
     if taps == 1 and groups == 1 and not is_padded:
-        x = lax.slice(x, (0,) * x.ndim, x.shape, (1, *strides, 1)) if max(strides) > 1 else x
-        return lax.dot(x.reshape(-1, per_group), kernel.reshape(per_group, outputs)).reshape(
-            *x.shape[:-1], outputs
-        )
+        return pointwise_conv(x, kernel.reshape(per_group, outputs).T, strides)
     spatial = "DHW"[-rank:]
 
     def general(x: Tensor, kernel: Tensor) -> Tensor:
@@ -80,7 +85,7 @@ def conv_channels_last(
 ) -> Tensor:
     """Convolves `[batch, *sizes, channels]` with `[*window, channels / groups, outputs]`.
 
-    The default passes turn every convolution into this, so that its filter is rearranged once per model.
+    The default passes turn convolutions into this, so that a filter is rearranged once per model.
     """
     ones = (1,) * (x.ndim - 2)
     padding = explicit_padding(paddings, padding_algorithm, x.shape[1:-1], kernel.shape[:-2], strides)

@@ -3,11 +3,10 @@
 import numpy as np
 
 from jirx import ir
-from jirx.ops.registry import argument
 from jirx.transforms.rewriting import Graph, rewrite
 
-# For each op whose last output axis is the last axis of a weight: the argument that is that weight.
-_WEIGHTS = {"conv_channels_last": "kernel", "matmul": "y"}
+# For each op whose last output axis comes from a weight: the argument that is that weight.
+_WEIGHTS = {"conv_channels_last": "kernel", "pointwise_conv": "weight", "matmul": "y"}
 
 
 def fold_scales(program: ir.Program) -> ir.Program:
@@ -28,14 +27,16 @@ def _fold(op: ir.Op, graph: Graph) -> ir.Value | None:
         product = graph.producer(inner, *_WEIGHTS) if inner and graph.uses(inner) <= 1 else None
     if not product or not graph.is_fixed(weight := product[_WEIGHTS[product.name]]):
         return None
-    if product.name == "matmul" and (argument(product, "transpose_y") or weight.rank != 2):
+    if product.name == "matmul" and weight.rank != 2:
         return None
     if op.name == "add":
         if not bias:
             return None
         y, bias = product.result, _combine(graph, "add", bias, term)
     else:
-        scaled = graph.emit("multiply", weight.type, x=weight, y=graph.emit("reshape", x=term, shape=(-1,)))
+        outputs_first = product.name == "pointwise_conv" or product.arguments.get("transpose_y")
+        factors = graph.emit("reshape", x=term, shape=(-1, 1) if outputs_first else (-1,))
+        scaled = graph.emit("multiply", weight.type, x=weight, y=factors)
         y = graph.emit(product.name, x.type, **{**product.arguments, _WEIGHTS[product.name]: scaled})
         bias = bias and _combine(graph, "multiply", bias, term)
     return graph.emit("add", x.type, x=y, y=bias) if bias else y

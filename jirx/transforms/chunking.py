@@ -23,7 +23,7 @@ _LARGEST_TENSOR = 10 << 20
 # Ops for which the first axis of `x` is a batch.
 _BATCHED = frozenset(
     """bicubic_interp bilinear_interp channel_shuffle conv2d_transpose conv_channels_last group_norm
-    nearest_interp pad3d pixel_shuffle pool2d pool3d prelu""".split()
+    nearest_interp pad3d pixel_shuffle pointwise_conv pool2d pool3d prelu""".split()
 )
 
 

@@ -1,21 +1,18 @@
 """The passes that a model runs by default."""
 
+import jax
+
 from jirx import ir
 from jirx.transforms.affine import fold_scales
+from jirx.transforms.chunking import chunk_batches
 from jirx.transforms.control_flow import simplify_control_flow
 from jirx.transforms.gradients import fuse_gradients
 from jirx.transforms.layout import channels_last
+from jirx.transforms.preparing import Preparation
 from jirx.transforms.shuffles import detect_shuffle_channel
 from jirx.transforms.simplifying import simplify
 
-DEFAULT_PASSES = (
-    fuse_gradients,
-    simplify_control_flow,
-    simplify,
-    detect_shuffle_channel,
-    channels_last,
-    fold_scales,
-)
+DEFAULT_PASSES = (fuse_gradients, simplify_control_flow, simplify, detect_shuffle_channel, channels_last)
 
 
 def optimize(program: ir.Program) -> ir.Program:
@@ -23,3 +20,13 @@ def optimize(program: ir.Program) -> ir.Program:
     for a_pass in DEFAULT_PASSES:
         program = a_pass(program)
     return program
+
+
+def for_fixed_weights(optimized: ir.Program) -> tuple[Preparation, ir.Program]:
+    """Returns how to prepare the weights once, and the program that reads the prepared ones.
+
+    Folding scales pays only here. With weights as arguments it would copy them all in every call.
+    """
+    preparation = Preparation(fold_scales(optimized))
+    on_cpu = jax.default_backend() == "cpu"
+    return preparation, chunk_batches(preparation.main) if on_cpu else preparation.main

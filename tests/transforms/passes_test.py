@@ -59,7 +59,8 @@ def random_network(rng):
         lambda x: (
             ops.transpose(ops.transpose(convolve(x), [1, 3, 0, 2]), [2, 0, 3, 1]) + ops.tanh(x) * ops.tanh(x)
         ),
-        lambda x: shuffle(convolve(x)),
+        lambda x: shuffle(batch_norm(convolve(x))),
+        lambda x: ops.matmul(x, weight(5, 5), transpose_y=True) * weight(5),
     ]
 
     def network(x):
@@ -167,7 +168,7 @@ class PassesTest(PaddleTestCase):
             () = fetch (%7) {name:y,persistable:[true]}"""  # noqa: E501
 
         def function(x):
-            y = ops.conv2d(x, ones("w", 2, 3, 1, 1))
+            y = ops.conv2d(x, ones("w", 2, 3, 2, 1))
             return {"y": ops.concat([ops.relu(y), y], 1)}
 
         self.assert_rewrites(transforms.channels_last, function, (1, 3, 4, 4), before, after)
@@ -213,7 +214,9 @@ class PassesTest(PaddleTestCase):
             return y, pull_back(np.cos(x))
 
         expected = jax.jit(evaluate, static_argnums=0)(model.program)
-        optimized = transforms.optimize(transforms.eliminate_common_subexpressions(model.program))
+        optimized = transforms.fold_scales(
+            transforms.optimize(transforms.eliminate_common_subexpressions(model.program))
+        )
         jax.tree.map(
             lambda a, b: self.assert_close(a, b, 1e-4),
             jax.jit(evaluate, static_argnums=0)(optimized),
