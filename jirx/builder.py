@@ -126,7 +126,8 @@ class _Builder(ir.Emitter):
         pair = {name: given[name] for name in ("x", "y") if name in given}
         like = next((x.dtype for x in pair.values() if isinstance(x, Symbol)), None)
         arguments: dict[str, Any] = {}
-        for name, parameter in definition.parameters.items():
+        for name in dict.fromkeys((*definition.parameters, *given)):
+            parameter = definition.parameters[name]
             if (argument := given.get(name)) is None:
                 continue
             if parameter.kind == Tensor or (parameter.kind is None and hasattr(argument, "shape")):

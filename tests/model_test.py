@@ -45,6 +45,17 @@ class ModelTest(PaddleTestCase):
         ):
             self.assert_close(y, self.model(x))
 
+    def test_the_caller_may_reuse_its_array_at_once(self):
+        room = self.normal(4 * 3 * 256 * 256 + 16)
+        # JAX reads an array in place if it is aligned like this.
+        x = room[-room.ctypes.data % 64 // 4 :][: room.size - 16].reshape(4, 3, 256, 256)
+        for call in (self.model, lambda x: ops.cumsum(x, 0)):
+            for _ in range(5):
+                x[...] = self.normal(256)
+                expected, actual = np.asarray(call(x)), call(x)
+                x[...] = 0
+                self.assert_close(actual, expected)
+
     def test_bad_inputs_are_named(self):
         x = self.normal(1, 3, 4, 4)
         for call, message in (

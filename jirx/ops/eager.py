@@ -10,7 +10,15 @@ import numpy as np
 
 from jirx.errors import NotStaticError
 from jirx.ops import faults
-from jirx.ops.static import WIDE_DTYPES, as_results, is_direct_call, is_static, narrowed, to_jax_array
+from jirx.ops.static import (
+    WIDE_DTYPES,
+    as_results,
+    finished,
+    is_direct_call,
+    is_static,
+    narrowed,
+    to_jax_array,
+)
 
 # How many sets of static arguments stay compiled for one op.
 MOST_VARIANTS = 256
@@ -74,7 +82,7 @@ class Variant:
     def _call(self, *arrays: Any) -> Any:
         """Runs the op in the current x64 mode."""
         try:
-            results = self.compiled(*arrays)
+            results = finished(self.compiled(*arrays), arrays)
         except NotStaticError:
             # jit does not remember a failure, and would trace again for every call.
             self.compiled, self._needs_host = self._on_host, True

@@ -120,10 +120,24 @@ class Parameter:
         return self.default is inspect.Parameter.empty
 
 
-def parameters_of(function: Callable[..., Any]) -> dict[str, Parameter]:
+class Parameters(dict[str, Parameter]):
+    """The named parameters of an op. One that ends in `**attributes` is open, and takes any other name too."""
+
+    is_open = False
+
+    def __missing__(self, name: str) -> Parameter:
+        if not self.is_open:
+            raise KeyError(name)
+        return Parameter(name, None, None, _anything, False)
+
+
+def parameters_of(function: Callable[..., Any]) -> Parameters:
     """Reads an op's parameters from its signature."""
-    hints, found = typing.get_type_hints(function), {}
+    hints, found = typing.get_type_hints(function), Parameters()
     for name, parameter in inspect.signature(function).parameters.items():
+        if parameter.kind == parameter.VAR_KEYWORD:
+            found.is_open = True
+            continue
         kind = hints.get(name)
         if typing.get_origin(kind) in (types.UnionType, typing.Union):
             kind = next((k for k in _KINDS if kind in (k, k | None)), kind)

@@ -16,7 +16,7 @@ from jirx import ir
 from jirx.errors import InputError, NotStaticError
 from jirx.ops import faults
 from jirx.ops.eager import MOST_VARIANTS, EagerCalls, is_traced_or_sharded, shortcut_key
-from jirx.ops.parameters import DType, Key, Parameter, Tensor, Tensors, parameters_of
+from jirx.ops.parameters import DType, Key, Parameters, Tensor, Tensors, parameters_of
 from jirx.ops.spellings import Legacy
 from jirx.ops.static import canonical, is_static, to_jax_array
 
@@ -54,7 +54,7 @@ class OpDef:
         self._shortcuts: dict[Any, Callable[..., Any]] = {}
 
     @functools.cached_property
-    def parameters(self) -> dict[str, Parameter]:
+    def parameters(self) -> Parameters:
         return parameters_of(self.function)
 
     @property
@@ -231,7 +231,12 @@ def unsupported(program: ir.Program) -> dict[str, int]:
     counts: collections.Counter[str] = collections.Counter()
     for operation in program.walk():
         if definition := OPS.get(operation.name):
-            unknown = (name for name in operation.arguments if name not in definition.parameters)
+            named = operation.attributes if definition.parameters.is_open else ()
+            unknown = (
+                name
+                for name in operation.arguments
+                if name not in definition.parameters and name not in named
+            )
             counts.update(f"{operation.name} with {name}" for name in unknown)
         elif operation.name not in ir.BOUNDARY_OPS | REGION_OPS:
             counts[operation.name] += 1

@@ -95,6 +95,15 @@ def to_jax_array(x: Any) -> jax.Array:
     return jnp.asarray(narrowed(x))
 
 
+def finished(results: Any, given: Iterable[Any]) -> Any:
+    """Waits for results that read a NumPy array. JAX reads it in place, and its owner may reuse it."""
+    if np.ndarray in map(type, given):
+        for x in jax.tree.leaves(results):
+            if isinstance(x, jax.Array) and not isinstance(x, jax.core.Tracer):
+                x.block_until_ready()
+    return results
+
+
 def as_results(results: Any) -> Any:
     """Moves 64-bit arrays to NumPy, because JAX without x64 would truncate them at their next use."""
     return jax.tree.map(lambda x: np.asarray(x) if x.dtype in WIDE_DTYPES else x, results)

@@ -111,7 +111,8 @@ def _run_per_sample(op: ir.Op, env: Env, context: Context) -> list[Any]:
 
 def _chunk_size(x: jax.Array, block: ir.Block, env: Env, context: Context) -> int:
     """Returns the most samples that divide the batch and keep every tensor small."""
-    if not isinstance(x.size, int) or len(x) < 2 or x.nbytes < _LARGEST_TENSOR // 32:
+    is_spread = not jax.typeof(x).sharding.mesh.empty
+    if is_spread or not isinstance(x.size, int) or len(x) < 2 or x.nbytes < _LARGEST_TENSOR // 32:
         return x.shape[0]
 
     def every_value(sample: jax.Array) -> list[Any]:

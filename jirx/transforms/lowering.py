@@ -11,7 +11,7 @@ from jirx import ir
 from jirx.errors import InputError, UnsupportedOpError
 from jirx.ops import faults
 from jirx.ops.registry import unsupported
-from jirx.ops.static import WIDE_DTYPES, as_results, is_direct_call, narrowed
+from jirx.ops.static import WIDE_DTYPES, as_results, finished, is_direct_call, narrowed
 from jirx.transforms.boundary import bind_inputs, pack_outputs
 from jirx.transforms.control_flow import has_slice_sizes, without_slice_sizes
 from jirx.transforms.interpreter import static_demand
@@ -86,15 +86,15 @@ class Lowered:
     def _run(self, weights: Sequence[Any], inputs: Sequence[Any], key: jax.Array | None) -> list[Any]:
         shapes = tuple([x.shape for x in inputs])
         try:
-            results, code = self._staged(shapes)([*weights, *inputs], key)
+            results, code = finished(self._staged(shapes)(given := [*weights, *inputs], key), given)
             return faults.settle(code, [x.array if isinstance(x, Static) else x for x in results])
         except InputError as error:
             if self._with_open_slices:
                 return self._with_open_slices._run(weights, inputs, key)
-            given = ", ".join(
+            fed = ", ".join(
                 f"{name!r} of shape {s}" for name, s in zip(self.program.inputs, shapes, strict=True)
             )
-            raise InputError(f"{error} (with input {given})" if given else str(error)) from error.__cause__
+            raise InputError(f"{error} (with input {fed})" if fed else str(error)) from error.__cause__
 
     @functools.cached_property
     def _with_open_slices(self) -> "Lowered | None":

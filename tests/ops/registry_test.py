@@ -27,6 +27,16 @@ class RegistryTest(PaddleTestCase):
         self.assert_close(jirx.load(path)(x), 2 * x.mean(axis=(2, 3)))
         self.assert_close(ops.gap(x), x.mean(axis=(2, 3)))
 
+    def test_a_user_op_may_take_every_attribute(self):
+        x = self.normal(3)
+        path, _ = write_legacy_op(
+            self.folder(), "boost", {"X": x}, {"Out": ((3,), "float32")}, {"by": 3, "to": [1]}
+        )
+        self.addCleanup(OPS.pop, "boost")
+        boost = jirx.op(name="boost")(lambda x, **attributes: x * attributes["by"])
+        self.assert_close(jirx.load(path)(x), 3 * x)
+        self.assert_close(boost(x, by=2), 2 * x)
+
     def test_a_name_is_registered_once(self):
         with self.assertRaisesRegex(ValueError, "'roll' is already registered"):
             jirx.op(name="roll")(lambda x: x)

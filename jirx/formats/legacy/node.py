@@ -91,6 +91,8 @@ class Node:
                 elif parameter.kind == Tensor and found == ():
                     found = None
                 arguments[parameter.name] = found
+        if parameters.is_open:
+            arguments |= {name: self.get(name) for name in self.leftovers() if name in self._attributes}
         given = {key: arguments[key] for key in (*parameters, *arguments) if arguments[key] is not None}
         return self.finish(name, given, spelling.outputs)
 
