@@ -121,7 +121,7 @@ class Parameter:
 
 
 class Parameters(dict[str, Parameter]):
-    """The named parameters of an op. One that ends in `**attributes` is open, and takes any other name too."""
+    """The named parameters of an op. One that ends in `**attributes` is open to any other name."""
 
     is_open = False
 
