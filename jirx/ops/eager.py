@@ -2,7 +2,7 @@
 
 import functools
 import marshal
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -107,7 +107,7 @@ class EagerCalls:
         return self._variant(structure, slots), [leaf for leaf in leaves if isinstance(leaf, _ARRAYS)]
 
 
-def shortcut_key(x: Any, others: tuple[Any, ...], kwargs: dict[str, Any]) -> Hashable:
+def shortcut_key(x: Any, others: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, ...] | None:
     """Identifies a call on one unsharded JAX array with Python numbers and strings, or returns None.
 
     `marshal` is the quickest way to freeze nested lists, and it tells 1 from 1.0.

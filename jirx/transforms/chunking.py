@@ -54,7 +54,7 @@ def _gathered(program: ir.Program, x: ir.Value) -> ir.Program:
         return program
     renamed = {x: ir.Value(x.type)}
     block = ir.Block(
-        (renamed[x],), tuple(copied(op, renamed) for op in inside), tuple(map(renamed.get, wanted))
+        (renamed[x],), tuple(copied(op, renamed) for op in inside), tuple(renamed[y] for y in wanted)
     )
     return ir.Program((*before, ir.Op("per_sample", {"x": x}, wanted, (block,)), *after))
 
