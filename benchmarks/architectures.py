@@ -49,6 +49,16 @@ class WindowBlock(nn.Layer):
         return paddle.roll(x, [self.shift] * 2, [1, 2]) if self.shift else x
 
 
+class PatchMerging(nn.Conv2D):
+    """Projects square patches of a channels-last image. It convolves in NCHW, which every peer can run."""
+
+    def __init__(self, inputs: int, outputs: int, patch: int) -> None:
+        super().__init__(inputs, outputs, patch, patch)
+
+    def forward(self, x: paddle.Tensor) -> paddle.Tensor:
+        return super().forward(x.transpose([0, 3, 1, 2])).transpose([0, 2, 3, 1])
+
+
 class Swin(nn.Layer):
     """A Swin-style network: four stages of two blocks, from width 96."""
 
@@ -57,7 +67,7 @@ class Swin(nn.Layer):
         layers = []
         for stage in range(4):
             width, side, patch = 96 << stage, 56 >> stage, 2 if stage else 4
-            layers.append(nn.Conv2D(width // 2 if stage else 3, width, patch, patch, data_format="NHWC"))
+            layers.append(PatchMerging(width // 2 if stage else 3, width, patch))
             layers += [WindowBlock(width, side, 0), WindowBlock(width, side, 3)]
         self.layers = nn.Sequential(*layers)
         self.head = nn.Linear(768, 1000)

@@ -18,6 +18,8 @@ from jirx.ops.windows import Padding, explicit_padding
 
 # Past this many taps, a depthwise convolution as shifted slices takes too long to compile.
 _MOST_TAPS = 128
+# XLA is slow on many groups of up to this many channels.
+_NARROW_GROUP = 8
 
 
 @op(internal=True)
@@ -58,6 +60,13 @@ def _convolve(
     if per_group == 1 and groups > 1 and taps <= _MOST_TAPS:
         x = x if outputs == groups else jnp.repeat(x, outputs // groups, axis=-1)
         return depthwise(x, kernel.reshape(*window, outputs), strides, gaps, dilations)
+    is_narrow = per_group <= _NARROW_GROUP < groups and taps * per_group <= _MOST_TAPS
+    if is_narrow and dilations[-1] == spread[-1] == 1:
+        # With the channels of each group laid out along the width, the convolution is depthwise.
+        members = lax.collapse(x.reshape(*x.shape[:-1], groups, per_group).swapaxes(-1, -2), -3, -1)
+        members = jnp.repeat(members, outputs // groups, axis=-1)
+        steps, edges = (*strides[:-1], strides[-1] * per_group), tuple(n * per_group for n in gaps[-1])
+        return depthwise(members, lax.collapse(kernel, -3, -1), steps, (*gaps[:-1], edges), dilations)
     if groups == 1 and (faster := narrow_convolution(x, kernel, strides, gaps, dilations)):
         return _with_derivative_of(general, faster, x, kernel)
     return general(x, kernel)

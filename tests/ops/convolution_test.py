@@ -79,6 +79,12 @@ class ConvolutionTest(PaddleTestCase):
         model = self.check("conv2d", lambda x, w: functional.conv2d(x, w, **settings), x, w)
         self.assertNotIn("stablehlo.convolution", jax.jit(model).lower(x, w).as_text())
 
+    def test_many_narrow_groups(self):
+        x, w = self.draw(2, 20, "NCHW"), self.normal(30, 2, 3, 2)
+        settings = {"dilation": (2, 1), "stride": 2, "padding": [1, 0, 2, 1]}
+        model = self.check("conv2d", lambda x, w: functional.conv2d(x, w, groups=10, **settings), x, w)
+        self.assertNotIn("stablehlo.convolution", jax.jit(model).lower(x, w).as_text())
+
     def test_depthwise_has_second_derivatives_in_both_modes(self):
         def convolve(x, w):
             return ops.depthwise_conv2d(x, w, strides=(2, 1), paddings=(1, 0), groups=2)
