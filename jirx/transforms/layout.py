@@ -24,7 +24,7 @@ ELEMENTWISE = frozenset(
 # channels-last even when they have to transpose for it.
 _STARTERS = frozenset({"conv2d_transpose", "depthwise_conv2d_transpose", "conv3d_transpose"})
 _FORMATTED = _STARTERS | frozenset(
-    """batch_norm bicubic_interp bilinear_interp channel_shuffle group_norm lp_pool2d lrn nearest_interp pad2d
+    """batch_norm bicubic_interp bilinear_interp channel_shuffle group_norm lp_pool2d nearest_interp pad2d
     pad3d pixel_shuffle pixel_unshuffle pool2d pool3d prelu sync_batch_norm temporal_shift
     trilinear_interp""".split()
 )

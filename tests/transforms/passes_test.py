@@ -173,6 +173,13 @@ class PassesTest(PaddleTestCase):
 
         self.assert_rewrites(transforms.channels_last, function, (1, 3, 4, 4), before, after)
 
+    def test_channels_last_keeps_the_layout_of_every_result(self):
+        def function(x):
+            return ops.lrn(ops.conv2d(x, ones("w", 2, 3, 1, 1)), n=3)
+
+        model, x = jirx.build(function, x=TensorType((1, 3, 4, 5))), self.normal(1, 3, 4, 5)
+        jax.tree.map(self.assert_close, model(x), transforms.to_jax(model.program)(model.params, {}, x)[0])
+
     def test_fold_scales(self):
         before = """
             (%0) = parameter () {name:w,trainable:true}
