@@ -62,9 +62,11 @@ def _scan(
 
 def _lstm_cell(weight: Tensor, state: State, x: Tensor) -> State:
     hidden, memory = state
-    entering, keeping, candidate, leaving = jnp.split(x + hidden @ weight, 4, axis=-1)
-    memory = jax.nn.sigmoid(keeping) * memory + jax.nn.sigmoid(entering) * jnp.tanh(candidate)
-    return jax.nn.sigmoid(leaving) * jnp.tanh(memory), memory
+    # A sigmoid is (1 + tanh(x / 2)) / 2. With one function for all four gates, XLA vectorizes their loop.
+    slopes = np.repeat([0.5, 0.5, 1, 0.5], hidden.shape[-1]).astype(x.dtype)
+    entering, keeping, candidate, leaving = jnp.split(jnp.tanh((x + hidden @ weight) * slopes), 4, axis=-1)
+    memory = 0.5 * ((1 + keeping) * memory + (1 + entering) * candidate)
+    return 0.5 * (1 + leaving) * jnp.tanh(memory), memory
 
 
 def _gru_cell(weight: Tensor, bias: Tensor, state: State, x: Tensor) -> State:
