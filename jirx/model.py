@@ -43,8 +43,7 @@ class Compiled:
     @functools.cached_property
     def split(self) -> tuple[Preparation, Lowered]:
         """The test-mode program as the part that reads only weights, and the rest."""
-        preparation, main = for_fixed_weights(self.lowered().program)
-        return preparation, Lowered(main)
+        return for_fixed_weights(self.lowered().program)
 
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)

@@ -171,7 +171,7 @@ def clamped(x: Tensor, low: Any, high: Any, gradient_at_bounds: bool = False) ->
     """Clips like `jnp.clip`, whose gradient at a bound is one half where Paddle's is 0 or 1."""
     if gradient_at_bounds:
         return jnp.where(x < low, low, jnp.where(x > high, high, x))
-    return jnp.where(x <= low, low, jnp.where(x >= high, high, x))
+    return lax.clamp(jnp.asarray(low, x.dtype), x, jnp.asarray(high, x.dtype))
 
 
 @op(Legacy("clip", min="Min min", max="Max max", defaults={"gradient_at_bounds": False}), folds=True)

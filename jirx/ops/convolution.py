@@ -1,106 +1,74 @@
 """Convolutions. Every layout and rank comes down to one channels-last function."""
 
-import functools
-import math
-from typing import Any
-
-import jax
 import jax.numpy as jnp
-from jax import lax
 
 from jirx.errors import InputError
-from jirx.ops.depthwise import depthwise
-from jirx.ops.narrow_convolutions import Convolution, narrow_convolution
-from jirx.ops.parameters import Ints, Tensor
+from jirx.ops import convolving, winograd
+from jirx.ops.parameters import Ints, Tensor, Tensors
 from jirx.ops.registry import op
+from jirx.ops.sliding import Geometry, as_kernel
 from jirx.ops.spellings import Legacy
-from jirx.ops.windows import Padding, explicit_padding
-
-# Past this many taps, a depthwise convolution as shifted slices takes too long to compile.
-_MOST_TAPS = 128
-# XLA is slow on many groups of up to this many channels.
-_NARROW_GROUP = 8
+from jirx.ops.windows import explicit_padding
 
 
-@op(internal=True)
-def pointwise_conv(x: Tensor, weight: Tensor, strides: Ints) -> Tensor:
-    """A channels-last 1 x 1 convolution as a matrix product. `weight` is `[outputs, channels]`, as stored."""
-    x = lax.slice(x, (0,) * x.ndim, x.shape, (1, *strides, 1)) if max(strides) > 1 else x
-    product = lax.dot_general(lax.collapse(x, 0, -1), weight, (((1,), (1,)), ((), ())))
-    return product.reshape(*x.shape[:-1], weight.shape[0])
-
-
-def _convolve(
-    x: Tensor, kernel: Tensor, strides: Ints, padding: Padding, dilations: Ints, groups: int, spread: Ints
-) -> Tensor:
-    """Picks the fastest way. `spread` spaces out the input, as a transposed convolution needs."""
-    rank, (*window, per_group, outputs) = x.ndim - 2, kernel.shape
+def _require_fit(x: Tensor, filter_shape: Ints, geometry: Geometry, groups: int) -> None:
+    outputs, per_group, *window = filter_shape
     if x.shape[-1] != per_group * groups or outputs % groups:
         raise InputError(
             f"a filter of {outputs} outputs and {per_group} inputs in each of {groups} groups "
             f"does not fit {x.shape[-1]} channels"
         )
-    for n, size, (low, high), dilation, gap in zip(
-        x.shape[1:-1], window, padding, dilations, spread, strict=True
-    ):
-        if isinstance(n, int) and (n - 1) * gap + low + high < (size - 1) * dilation:
-            raise InputError(f"a window of {window} does not fit the spatial sizes {x.shape[1:-1]}")
-    taps, is_padded = math.prod(window), any(pair != (0, 0) for pair in padding) or max(spread) > 1
-    if taps == 1 and groups == 1 and not is_padded:
-        return pointwise_conv(x, kernel.reshape(per_group, outputs).T, strides)
-    spatial = "DHW"[-rank:]
-
-    def general(x: Tensor, kernel: Tensor) -> Tensor:
-        layout = (f"N{spatial}C", f"{spatial}IO", f"N{spatial}C")
-        return lax.conv_general_dilated(x, kernel, strides, padding, spread, dilations, layout, groups)
-
-    if jax.default_backend() != "cpu":
-        return general(x, kernel)
-    gaps = tuple((low, high, gap - 1) for (low, high), gap in zip(padding, spread, strict=True))
-    if per_group == 1 and groups > 1 and taps <= _MOST_TAPS:
-        x = x if outputs == groups else jnp.repeat(x, outputs // groups, axis=-1)
-        return depthwise(x, kernel.reshape(*window, outputs), strides, gaps, dilations)
-    is_narrow = per_group <= _NARROW_GROUP < groups and taps * per_group <= _MOST_TAPS
-    if is_narrow and dilations[-1] == spread[-1] == 1:
-        # With the channels of each group laid out along the width, the convolution is depthwise.
-        members = lax.collapse(x.reshape(*x.shape[:-1], groups, per_group).swapaxes(-1, -2), -3, -1)
-        members = jnp.repeat(members, outputs // groups, axis=-1)
-        steps, edges = (*strides[:-1], strides[-1] * per_group), tuple(n * per_group for n in gaps[-1])
-        return depthwise(members, lax.collapse(kernel, -3, -1), steps, (*gaps[:-1], edges), dilations)
-    if groups == 1 and (faster := narrow_convolution(x, kernel, strides, gaps, dilations)):
-        return _with_derivative_of(general, faster, x, kernel)
-    return general(x, kernel)
+    if any(isinstance(n, int) and n < 1 for n in geometry.output_sizes(x.shape[1:-1], filter_shape[2:])):
+        raise InputError(f"a window of {window} does not fit the spatial sizes {x.shape[1:-1]}")
 
 
-@functools.partial(jax.custom_jvp, nondiff_argnums=(0, 1))
-def _with_derivative_of(general: Convolution, faster: Convolution, x: Tensor, kernel: Tensor) -> Tensor:
-    return faster(x, kernel)
-
-
-@_with_derivative_of.defjvp
-def _general_jvp(general: Convolution, faster: Convolution, primals: Any, dots: Any) -> tuple[Tensor, Tensor]:
-    return _with_derivative_of(general, faster, *primals), jax.jvp(general, primals, dots)[1]
+def _geometry(
+    x: Tensor, filter_shape: Ints, strides: Ints, paddings: Ints, algorithm: str, dilations: Ints, groups: int
+) -> Geometry:
+    padding = explicit_padding(paddings, algorithm, x.shape[1:-1], filter_shape[2:], strides)
+    dilations = (1,) * len(padding) if algorithm == "SAME" else dilations
+    geometry = Geometry(strides, dilations, tuple((*pair, 0) for pair in padding))
+    _require_fit(x, filter_shape, geometry, groups)
+    return geometry
 
 
 @op(internal=True)
 def conv_channels_last(
     x: Tensor,
-    kernel: Tensor,
+    filter: Tensor,
     strides: Ints,
     paddings: Ints,
     padding_algorithm: str,
     dilations: Ints,
     groups: int,
 ) -> Tensor:
-    """Convolves `[batch, *sizes, channels]` with `[*window, channels / groups, outputs]`.
+    """Convolves `[batch, *sizes, channels]` with a filter of `[outputs, channels / groups, *window]`."""
+    geometry = _geometry(x, filter.shape, strides, paddings, padding_algorithm, dilations, groups)
+    return convolving.with_filter(x, filter, geometry, groups)
 
-    The default passes turn convolutions into this, so that a filter is rearranged once per model.
-    """
-    ones = (1,) * (x.ndim - 2)
-    padding = explicit_padding(paddings, padding_algorithm, x.shape[1:-1], kernel.shape[:-2], strides)
-    return _convolve(
-        x, kernel, strides, padding, ones if padding_algorithm == "SAME" else dilations, groups, ones
-    )
+
+@op(folds=True, internal=True)
+def prepared_filter(filter: Tensor, for_winograd: bool) -> list[Tensor]:
+    """Rearranges a filter for `prepared_conv`, into one kernel or into Winograd's six."""
+    return winograd.mixed_kernels(as_kernel(filter)) if for_winograd else [as_kernel(filter)]
+
+
+@op(internal=True)
+def prepared_conv(
+    x: Tensor,
+    kernels: Tensors,
+    filter_shape: Ints,
+    strides: Ints,
+    paddings: Ints,
+    padding_algorithm: str,
+    dilations: Ints,
+    groups: int,
+) -> Tensor:
+    """`conv_channels_last` with a filter that `prepared_filter` has rearranged, once per model."""
+    geometry = _geometry(x, filter_shape, strides, paddings, padding_algorithm, dilations, groups)
+    if len(kernels) > 1:
+        return winograd.convolve(x, kernels, filter_shape[2:], geometry)
+    return convolving.with_kernel(x, kernels[0], geometry, groups)
 
 
 def _channels_last(x: Tensor, filter: Tensor, rank: int, data_format: str) -> Tensor:
@@ -133,8 +101,8 @@ def conv2d(
     >>> conv2d(jnp.ones((1, 2, 3, 3)), jnp.ones((1, 2, 2, 2))).tolist()
     [[[[8.0, 8.0], [8.0, 8.0]]]]
     """
-    x, kernel = _channels_last(input, filter, 2, data_format), filter.transpose(2, 3, 1, 0)
-    y = conv_channels_last(x, kernel, strides, paddings, padding_algorithm, dilations, groups)
+    x = _channels_last(input, filter, 2, data_format)
+    y = conv_channels_last(x, filter, strides, paddings, padding_algorithm, dilations, groups)
     return _in_layout(y, data_format)
 
 
@@ -165,8 +133,8 @@ def conv3d(
     data_format: str = "NCDHW",
 ) -> Tensor:
     """`conv2d` for volumes."""
-    x, kernel = _channels_last(input, filter, 3, data_format), filter.transpose(2, 3, 4, 1, 0)
-    y = conv_channels_last(x, kernel, strides, paddings, padding_algorithm, dilations, groups)
+    x = _channels_last(input, filter, 3, data_format)
+    y = conv_channels_last(x, filter, strides, paddings, padding_algorithm, dilations, groups)
     return _in_layout(y, data_format)
 
 
@@ -201,9 +169,11 @@ def _transposed(
         interleaved = [axis + offset for axis in range(1, len(sizes) + 1) for offset in (0, len(sizes))]
         grown = (n * stride for n, stride in zip(sizes, strides, strict=True))
         return y.transpose(0, *interleaved, y.ndim - 1).reshape(x.shape[0], *grown, per_group)
-    kernel = jnp.flip(filter, range(2, x.ndim)).reshape(groups, inputs // groups, per_group, *window)
-    kernel = kernel.transpose(*range(3, kernel.ndim), 1, 0, 2).reshape(*window, inputs // groups, -1)
-    return _convolve(x, kernel, ones, padding, dilations, groups, strides)
+    flipped = jnp.flip(filter, range(2, x.ndim)).reshape(groups, inputs // groups, per_group, *window)
+    flipped = flipped.swapaxes(1, 2).reshape(groups * per_group, inputs // groups, *window)
+    gaps = tuple((*pair, stride - 1) for pair, stride in zip(padding, strides, strict=True))
+    _require_fit(x, flipped.shape, geometry := Geometry(ones, dilations, gaps), groups)
+    return convolving.with_filter(x, flipped, geometry, groups)
 
 
 @op(Legacy("conv2d_transpose", x="Input"))

@@ -58,6 +58,8 @@ def window_maxima(x: Tensor, windows: Sequence[Windows]) -> Tensor:
 
 def _window_sums(x: Tensor, windows: Sequence[Windows]) -> Tensor:
     whole = [w.axis for w in windows if isinstance(w, Sliding) and w.is_whole]
+    # One short axis alone is faster as shifted slices.
+    whole = whole if len(whole) > 1 else []
     if whole:
         x = x.sum(whole, keepdims=True)
     for along_axis in windows:

@@ -23,7 +23,7 @@ from jirx.ops.static import canonical, is_static, to_jax_array
 OPS: dict[str, "OpDef"] = {}
 LEGACY_OPS: dict[str, tuple["OpDef", Legacy]] = {}
 # Ops with regions have no function: the lowering knows them.
-REGION_OPS = frozenset({"while", "if", "vjp", "per_sample"})
+REGION_OPS = frozenset({"while", "if", "vjp"})
 
 # While `jirx.build` runs a function, calls go to the object held here, which records them.
 recorder: contextvars.ContextVar[Any] = contextvars.ContextVar("recorder", default=None)

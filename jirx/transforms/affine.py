@@ -6,7 +6,7 @@ from jirx import ir
 from jirx.transforms.rewriting import Graph, rewrite
 
 # For each op whose last output axis comes from a weight: the argument that is that weight.
-_WEIGHTS = {"conv_channels_last": "kernel", "pointwise_conv": "weight", "matmul": "y"}
+_WEIGHTS = {"conv_channels_last": "filter", "matmul": "y"}
 
 
 def fold_scales(program: ir.Program) -> ir.Program:
@@ -27,15 +27,17 @@ def _fold(op: ir.Op, graph: Graph) -> ir.Value | None:
         product = graph.producer(inner, *_WEIGHTS) if inner and graph.uses(inner) <= 1 else None
     if not product or not graph.is_fixed(weight := product[_WEIGHTS[product.name]]):
         return None
-    if product.name == "matmul" and weight.rank != 2:
+    if not weight.rank or (product.name == "matmul" and weight.rank != 2):
         return None
     if op.name == "add":
         if not bias:
             return None
         y, bias = product.result, _combine(graph, "add", bias, term)
     else:
-        outputs_first = product.name == "pointwise_conv" or product.arguments.get("transpose_y")
-        factors = graph.emit("reshape", x=term, shape=(-1, 1) if outputs_first else (-1,))
+        outputs_first = product.name != "matmul" or product.arguments.get("transpose_y")
+        factors = graph.emit(
+            "reshape", x=term, shape=(-1, *(1,) * (weight.rank - 1)) if outputs_first else (-1,)
+        )
         scaled = graph.emit("multiply", weight.type, x=weight, y=factors)
         y = graph.emit(product.name, x.type, **{**product.arguments, _WEIGHTS[product.name]: scaled})
         bias = bias and _combine(graph, "multiply", bias, term)

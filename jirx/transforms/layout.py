@@ -96,19 +96,9 @@ def _emit_moved(
 def _convolution(op: ir.Op, graph: Graph) -> ir.Value | tuple[ir.Result, ...] | None:
     if op.name not in CONVOLUTIONS:
         return None
-    rank, filter = 5 if op.name == "conv3d" else 4, op["filter"]
-    settings = {
-        k: argument(op, k) for k in ("strides", "paddings", "padding_algorithm", "dilations", "groups")
-    }
-    is_pointwise = filter.shape and filter.shape[2:] == (1,) * (rank - 2) and settings["groups"] == 1
-    if is_pointwise and not any(settings["paddings"]):
-        weight = graph.emit(
-            "flatten", ir.TensorType(filter.shape[:2], filter.dtype), x=filter, start_axis=1, stop_axis=-1
-        )
-        name, arguments = "pointwise_conv", {"weight": weight, "strides": settings["strides"]}
-    else:
-        kernel = transposed(graph, filter, (*range(2, rank), 1, 0))
-        name, arguments = "conv_channels_last", {"kernel": kernel, **settings}
+    rank, name = 5 if op.name == "conv3d" else 4, "conv_channels_last"
+    settings = ("filter", "strides", "paddings", "padding_algorithm", "dilations", "groups")
+    arguments = {setting: argument(op, setting) for setting in settings}
     if argument(op, "data_format").endswith("C"):
         return graph.emit(name, op.result.type, x=op["input"], **arguments)
     return _emit_moved(graph, op, rank, name, {"x": transposed(graph, op["input"], _last(rank)), **arguments})

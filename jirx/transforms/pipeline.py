@@ -4,11 +4,13 @@ import jax
 
 from jirx import ir
 from jirx.transforms.affine import fold_scales
-from jirx.transforms.chunking import chunk_batches
+from jirx.transforms.chunking import Chunked
 from jirx.transforms.control_flow import simplify_control_flow
 from jirx.transforms.gradients import fuse_gradients
 from jirx.transforms.layout import channels_last
+from jirx.transforms.lowering import Lowered
 from jirx.transforms.preparing import Preparation
+from jirx.transforms.rearranging import merge_products, rearrange_weights
 from jirx.transforms.shuffles import detect_shuffle_channel
 from jirx.transforms.simplifying import simplify
 
@@ -22,11 +24,11 @@ def optimize(program: ir.Program) -> ir.Program:
     return program
 
 
-def for_fixed_weights(optimized: ir.Program) -> tuple[Preparation, ir.Program]:
-    """Returns how to prepare the weights once, and the program that reads the prepared ones.
+def for_fixed_weights(optimized: ir.Program) -> tuple[Preparation, Lowered]:
+    """Returns how to prepare the weights once, and the function that reads the prepared ones.
 
-    Folding scales pays only here. With weights as arguments it would copy them all in every call.
+    These passes pay only here. With weights as arguments they would copy them all in every call.
     """
-    preparation = Preparation(fold_scales(optimized))
-    on_cpu = jax.default_backend() == "cpu"
-    return preparation, chunk_batches(preparation.main) if on_cpu else preparation.main
+    program, on_cpu = merge_products(fold_scales(optimized)), jax.default_backend() == "cpu"
+    preparation = Preparation(rearrange_weights(program) if on_cpu else program)
+    return preparation, (Chunked if on_cpu else Lowered)(preparation.main)

@@ -7,9 +7,8 @@ from typing import Any
 import numpy as np
 
 from jirx import ir
-from jirx.ops.registry import OPS
 from jirx.transforms.interpreter import Context, run_op
-from jirx.transforms.rewriting import eliminate_dead_code
+from jirx.transforms.rewriting import eliminate_dead_code, fixed_and_rest
 
 
 class Preparation:
@@ -17,19 +16,16 @@ class Preparation:
 
     def __init__(self, program: ir.Program) -> None:
         self._program = program
-        self._producers: dict[ir.Value, ir.Op] = {}
-        derived, rest = set(program.parameters.values()), []
-        for op in program.ops:
-            if op.name == "parameter" or (
-                op.name in OPS and OPS[op.name].folds and all(value in self._producers for value in op.reads)
-            ):
-                self._producers.update(dict.fromkeys(ir.values_in(op.results), op))
-                if op.name == "parameter" or not derived.isdisjoint(op.reads):
-                    derived.update(ir.values_in(op.results))
-                    continue
-            # Constants stay in the main program, where they are static.
-            rest.append(op)
-        self._prepared = [value for value in ir.Block(ops=tuple(rest)).captures if value in derived]
+        fixed, varying = fixed_and_rest(program)
+        self._producers = {value: op for op in fixed for value in ir.values_in(op.results)}
+        derived, constants = set(program.parameters.values()), []
+        for op in fixed:
+            if op.name == "parameter" or not derived.isdisjoint(op.reads):
+                derived.update(ir.values_in(op.results))
+            else:
+                constants.append(op)  # These stay in the main program, where they are static.
+        rest = (*constants, *varying)
+        self._prepared = [value for value in ir.Block(ops=rest).captures if value in derived]
         reads = (
             ir.Op("parameter", {"name": str(i), "trainable": False}, (v,))
             for i, v in enumerate(self._prepared)

@@ -76,9 +76,7 @@ class Graph(ir.Emitter):
     def _note(self, op: ir.Op) -> ir.Op:
         results = tuple(ir.values_in(op.results))
         self._producers.update(dict.fromkeys(results, op))
-        if op.name == "parameter" or (
-            op.name in OPS and OPS[op.name].folds and self._fixed.issuperset(op.reads)
-        ):
+        if _is_fixed(op, self._fixed):
             self._fixed.update(results)
         return op
 
@@ -116,6 +114,23 @@ class Graph(ir.Emitter):
             regions.append(ir.Block(block.args, tuple(ops), self._current(block.yields)))
         arguments = {name: self._current(nest) for name, nest in op.arguments.items()}
         return dataclasses.replace(op, arguments=arguments, regions=tuple(regions))
+
+
+def _is_fixed(op: ir.Op, fixed: set[ir.Value]) -> bool:
+    return op.name == "parameter" or (op.name in OPS and OPS[op.name].folds and fixed.issuperset(op.reads))
+
+
+def fixed_and_rest(program: ir.Program) -> tuple[list[ir.Op], list[ir.Op]]:
+    """Returns the outermost ops that follow from weights and constants alone, and the others, in order."""
+    values: set[ir.Value] = set()
+    fixed, rest = [], []
+    for op in program.ops:
+        if _is_fixed(op, values):
+            values.update(ir.values_in(op.results))
+            fixed.append(op)
+        else:
+            rest.append(op)
+    return fixed, rest
 
 
 def rewrite(program: ir.Program, *rules: Rule) -> ir.Program:

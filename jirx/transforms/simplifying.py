@@ -63,8 +63,12 @@ def _drop_identity(op: ir.Op, graph: Graph) -> ir.Value | None:
         return op["x"] if isinstance(op["x"], ir.Value) else None
     if op.name == "scale" and (argument(op, "scale"), argument(op, "bias")) == (1, 0):
         return op["x"]
-    if op.name == "dropout" and argument(op, "is_test") and argument(op, "mode") == "upscale_in_train":
-        return op["x"]
+    if op.name == "dropout" and argument(op, "is_test"):
+        mode, rate = argument(op, "mode"), argument(op, "p")
+        if mode == "upscale_in_train":
+            return op["x"]
+        if mode == "downgrade_in_infer" and isinstance(rate, float) and 0 <= rate <= 1:
+            return graph.emit("scale", op["x"].type, x=op["x"], scale=1 - rate)
     return None
 
 

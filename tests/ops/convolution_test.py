@@ -7,7 +7,7 @@ from paddle.nn import functional
 
 import jirx
 from jirx import ops
-from tests.reference import PaddleTestCase
+from tests.reference import PaddleTestCase, export_layer
 
 
 class ConvolutionTest(PaddleTestCase):
@@ -69,15 +69,39 @@ class ConvolutionTest(PaddleTestCase):
         x, w = self.normal(1, 4, 3, 4, 3), self.normal(4, 3, 2, 2, 2)
         self.check("conv3d_transpose", lambda x, w: functional.conv3d_transpose(x, w, **settings), x, w)
 
-    @parameterized.parameters(
-        ((1, 3, 190, 181), (16, 3, 3, 3), {"stride": 2, "padding": [1, 0, 1, 1]}),
-        ((1, 1, 181, 190), (8, 1, 5, 2), {"dilation": 2}),
-        ((2, 48, 25, 22), (32, 48, 3, 3), {"padding": [1, 0, 2, 1]}),
+    @parameterized.named_parameters(
+        ("planes", 0, (1, 3, 190, 181), (16, 3, 3, 3), {"stride": 2, "padding": [1, 0, 1, 1]}),
+        ("one_plane", 0, (1, 1, 181, 190), (8, 1, 5, 2), {"dilation": 2}),
+        ("patches", 0, (1, 3, 6, 5), (40, 3, 3, 2), {"dilation": (2, 1), "stride": (1, 2), "padding": 1}),
+        ("patches_in_3d", 0, (1, 2, 3, 3, 4), (50, 2, 2, 3, 2), {"padding": (0, 1, 0)}),
+        ("rows", 1, (2, 3, 23, 20), (20, 3, 7, 5), {"stride": (2, 3), "padding": [3, 2, 0, 2]}),
+        ("rows_with_gaps", 1, (2, 20, 19, 21), (20, 20, 2, 2), {"stride": (1, 4), "dilation": (3, 2)}),
+        ("winograd", 6, (2, 48, 13, 10), (32, 48, 3, 3), {"padding": [3, 0, 2, 1]}),
+        ("winograd_of_five", 6, (1, 32, 19, 16), (32, 32, 5, 4), {"padding": 1, "dilation": (1, 2)}),
+        ("winograd_of_a_column", 6, (3, 64, 10, 7), (48, 64, 3, 1), {"padding": "SAME"}),
     )
-    def test_narrow_convolutions(self, image, filter, settings):
-        x, w = self.normal(*image), self.normal(*filter)
-        model = self.check("conv2d", lambda x, w: functional.conv2d(x, w, **settings), x, w)
-        self.assertNotIn("stablehlo.convolution", jax.jit(model).lower(x, w).as_text())
+    def test_each_way_for_the_cpu(self, convolutions, image, filter, settings):
+        x, w, name = self.normal(*image), self.normal(*filter), f"conv{len(image) - 2}d"
+        model = self.check(name, lambda x, w: getattr(functional, name)(x, w, **settings), x, w)
+        text = jax.jit(model).lower(x, w).as_text()
+        self.assertEqual(text.count("stablehlo.convolution"), convolutions)
+        self.assertEqual(
+            f"tensor<{len(x)}x1x" in text.partition("stablehlo.convolution")[2], convolutions > 0
+        )
+
+        # With the filter as a weight, a direct call rearranges it ahead.
+        layer = getattr(paddle.nn, f"Conv{len(image) - 2}D")(
+            filter[1], filter[0], filter[2:], bias_attr=False, **settings
+        )
+        layer.weight.set_value(w)
+        model = jirx.load(export_layer(layer, [(None, *image[1:])], self.folder()))
+        self.assert_close(model(x), layer(paddle.to_tensor(x)))
+
+    def test_winograd_keeps_a_nan_near_its_place(self):
+        x, w = self.normal(2, 32, 16, 12), self.normal(32, 32, 3, 3)
+        x[0, 0, 5, 11] = np.nan
+        spoiled = np.argwhere(np.isnan(ops.conv2d(x, w, paddings=(1, 1))).any(axis=1))
+        self.assertEqual((spoiled.min(0).tolist(), spoiled.max(0).tolist()), ([0, 4, 10], [0, 7, 11]))
 
     def test_many_narrow_groups(self):
         x, w = self.draw(2, 20, "NCHW"), self.normal(30, 2, 3, 2)
@@ -85,20 +109,34 @@ class ConvolutionTest(PaddleTestCase):
         model = self.check("conv2d", lambda x, w: functional.conv2d(x, w, groups=10, **settings), x, w)
         self.assertNotIn("stablehlo.convolution", jax.jit(model).lower(x, w).as_text())
 
-    def test_depthwise_has_second_derivatives_in_both_modes(self):
+    @parameterized.parameters(1, 2)
+    def test_second_derivatives_in_both_modes(self, groups):
         def convolve(x, w):
-            return ops.depthwise_conv2d(x, w, strides=(2, 1), paddings=(1, 0), groups=2)
+            return ops.conv2d(x, w, strides=(2, 1), paddings=(1, 0), groups=groups)
 
         with jax.enable_x64(True):
-            inputs = self.normal(1, 2, 4, 3, dtype="float64"), self.normal(2, 1, 2, 2, dtype="float64")
-            check_grads(convolve, inputs, order=2)
+            x, w = (
+                self.normal(1, 2, 4, 3, dtype="float64"),
+                self.normal(2, 2 // groups, 2, 2, dtype="float64"),
+            )
+            check_grads(convolve, (x, w), order=2)
 
-    def test_channels_last_kernel(self):
-        x, w = self.normal(1, 5, 5, 2), self.normal(3, 2, 2, 2)
-        actual = ops.conv_channels_last(x, w.transpose(2, 3, 1, 0), (1, 1), (0, 0), "VALID", (1, 1), 1)
-        self.assert_close(
-            actual, functional.conv2d(paddle.to_tensor(x), paddle.to_tensor(w), data_format="NHWC")
-        )
+    def test_gradients_for_each_sample(self):
+        x, w = self.normal(3, 1, 2, 5, 5), self.normal(4, 2, 3, 3)
+        gradient = jax.grad(lambda w, x: (ops.conv2d(x, w) ** 2).sum())
+        self.assert_close(jax.vmap(gradient, (None, 0))(w, x), np.stack([gradient(w, one) for one in x]))
+
+    def test_backward_pass_does_not_keep_a_cheap_activation(self):
+        def loss(filters, x):
+            for filter in filters:
+                x = ops.conv2d(
+                    ops.relu6(x * filter[:, 0, 0, 0]), filter, paddings=(1, 1), groups=8, data_format="NHWC"
+                )
+            return (x * x).sum()
+
+        x, layers = self.normal(8, 64, 64, 8), 12
+        compiled = jax.jit(jax.grad(loss)).lower([self.normal(8, 1, 3, 3)] * layers, x).compile()
+        self.assertLess(compiled.memory_analysis().temp_size_in_bytes, 1.5 * layers * x.nbytes)
 
     def test_bad_shapes_are_named(self):
         with self.assertRaisesRegex(jirx.InputError, "does not fit 3 channels"):

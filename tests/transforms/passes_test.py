@@ -10,6 +10,7 @@ from absl.testing import absltest, parameterized
 import jirx
 from jirx import TensorType, ir, ops, transforms
 from jirx.transforms.preparing import Preparation
+from jirx.transforms.rearranging import merge_products
 from tests.reference import PaddleTestCase
 
 
@@ -61,6 +62,11 @@ def random_network(rng):
         ),
         lambda x: shuffle(batch_norm(convolve(x))),
         lambda x: ops.matmul(x, weight(5, 5), transpose_y=True) * weight(5),
+        lambda x: batch_norm(convolve(x)) * ops.tanh(convolve(x)),
+        lambda x: (
+            (x @ weight(5, 3)) @ weight(3, 5) + x @ weight(5, 5) - ops.matmul(x, weight(5, 5), False, True)
+        ),
+        lambda x: ops.dropout(convolve(x), p=0.25, is_test=True)[0],
     ]
 
     def network(x):
@@ -148,6 +154,34 @@ class PassesTest(PaddleTestCase):
 
         self.assert_rewrites(transforms.eliminate_common_subexpressions, function, (2,), before, after)
 
+    def test_merge_products(self):
+        before = """
+            (%0) = parameter () {name:q,trainable:true}
+            (%1) = parameter () {name:k,trainable:true}
+            (%2) = data () {name:x}
+            (%3) = matmul (%2, %0)
+            (%4) = matmul (%2, %1)
+            (%5) = add (%3, %4)
+            () = fetch (%5) {name:y,persistable:[true]}"""
+        after = """
+            (%0) = parameter () {name:q,trainable:true}
+            (%1) = parameter () {name:k,trainable:true}
+            (%2) = data () {name:x}
+            (%3) = concat ([%0, %1]) {axis:1}
+            (%4) = matmul (%2, %3)
+            (%5, %6) = split (%4) {axis:-1,sections:[3,1]}
+            (%7) = add (%5, %6)
+            () = fetch (%7) {name:y,persistable:[true]}"""
+        self.assert_rewrites(
+            merge_products, lambda x: {"y": x @ ones("q", 2, 3) + x @ ones("k", 2, 1)}, (4, 2), before, after
+        )
+
+    def test_a_large_matrix_is_stored_with_its_outputs_first(self):
+        x, w = self.normal(3, 512), self.normal(512, 1024)
+        model = jirx.build(lambda x: x @ jirx.parameter("w", w.shape, init=w), x=TensorType((None, 512)))
+        self.assert_close(model(x), x @ w)
+        self.assertEqual([w.shape for w in jax.make_jaxpr(model)(x).consts], [(1024, 512)])
+
     def test_channels_last(self):
         before = """
             (%0) = parameter () {name:w,trainable:true}
@@ -159,13 +193,12 @@ class PassesTest(PaddleTestCase):
         after = """
             (%0) = parameter () {name:w,trainable:true}
             (%1) = data () {name:x}
-            (%2) = transpose (%0) {perm:[2,3,1,0]}
-            (%3) = transpose (%1) {perm:[0,2,3,1]}
-            (%4) = conv_channels_last (%3, %2) {dilations:[1,1],groups:1,padding_algorithm:EXPLICIT,paddings:[0,0],strides:[1,1]}
-            (%5) = relu (%4)
-            (%6) = concat ([%5, %4]) {axis:3}
-            (%7) = transpose (%6) {perm:[0,3,1,2]}
-            () = fetch (%7) {name:y,persistable:[true]}"""  # noqa: E501
+            (%2) = transpose (%1) {perm:[0,2,3,1]}
+            (%3) = conv_channels_last (%2, %0) {dilations:[1,1],groups:1,padding_algorithm:EXPLICIT,paddings:[0,0],strides:[1,1]}
+            (%4) = relu (%3)
+            (%5) = concat ([%4, %3]) {axis:3}
+            (%6) = transpose (%5) {perm:[0,3,1,2]}
+            () = fetch (%6) {name:y,persistable:[true]}"""  # noqa: E501
 
         def function(x):
             y = ops.conv2d(x, ones("w", 2, 3, 2, 1))

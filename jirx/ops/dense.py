@@ -1,0 +1,96 @@
+"""Convolutions of one group on the CPU. The bounds between the ways to run them are measured."""
+
+import functools
+import math
+
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from jirx.ops import winograd
+from jirx.ops.depthwise import shifted_sum
+from jirx.ops.parameters import Ints, Tensor
+from jirx.ops.scheduling import after, stored
+from jirx.ops.sliding import Geometry, along_joined_rows, as_kernel, taps, xla_convolution
+
+
+def is_a_product(filter_shape: Ints, pixels: float) -> bool:
+    """Whether so few pixels come out that copying their patches costs less than moving the filter."""
+    return math.prod(filter_shape[2:]) == 1 or (
+        pixels <= filter_shape[0] and math.prod(filter_shape[2:]) <= 25
+    )
+
+
+def with_filter(x: Tensor, filter: Tensor, geometry: Geometry) -> Tensor:
+    """Convolves a channels-last `x` with a filter as Paddle stores it, `[outputs, channels, *window]`."""
+    window = filter.shape[2:]
+    if geometry.is_spread:
+        return xla_convolution(x, as_kernel(filter), geometry)
+    pixels = len(x) * math.prod(geometry.output_sizes(x.shape[1:-1], window))
+    if is_a_product(filter.shape, pixels):
+        return _by_patches(x, filter, geometry)
+    kernel = as_kernel(filter)
+    # Mixing the kernel in each call pays only if many pixels use it.
+    is_reused = pixels >= 3 * max(filter.shape[:2])
+    if is_reused and winograd.suits(filter.shape, x.dtype, geometry.strides, geometry.dilations):
+        return winograd.convolve(x, winograd.mixed_kernels(stored(kernel)), window, geometry)
+    return with_kernel(x, stored(kernel) if _is_by_planes(x, kernel) else kernel, geometry)
+
+
+def with_kernel(x: Tensor, kernel: Tensor, geometry: Geometry) -> Tensor:
+    """Convolves with a kernel of `[*window, channels, outputs]`."""
+    if _is_by_planes(x, kernel):
+        planes = enumerate(lax.split(x, [1] * x.shape[-1], axis=-1))
+        return functools.reduce(lax.add, (shifted_sum(p, kernel[..., i, :], geometry) for i, p in planes))
+    *window, channels, outputs = kernel.shape
+    # XLA runs these on one thread, or in steps of a few channels.
+    if len(window) == 2 and outputs > 16 and (outputs <= 64 or channels <= 4) and window[0] * channels <= 256:
+        return _by_rows(x, kernel, geometry)
+    return xla_convolution(x, kernel, geometry)
+
+
+def _is_by_planes(x: Tensor, kernel: Tensor) -> bool:
+    """A small first layer is one loop, which reads the planes of an NCHW image without transposing it."""
+    is_small = math.prod(kernel.shape[:-1]) <= 27 and kernel.shape[-1] <= 24
+    return is_small and x.dtype == np.float32 and math.prod(x.shape[1:-1]) >= 32768
+
+
+def _by_patches(x: Tensor, filter: Tensor, geometry: Geometry) -> Tensor:
+    """One matrix product, which reads the filter as it is stored."""
+    patches = _patches(geometry.padded(x), filter.shape[2:], geometry)
+    sizes, window = patches.shape[: x.ndim - 1], range(x.ndim - 1, patches.ndim - 1)
+    rows = patches.transpose(*range(x.ndim - 1), -1, *window).reshape(math.prod(sizes), -1)
+    return lax.dot_general(rows, lax.collapse(filter, 1), (((1,), (1,)), ((), ()))).reshape(
+        *sizes, len(filter)
+    )
+
+
+def _patches(x: Tensor, window: Ints, geometry: Geometry) -> Tensor:
+    """What each window sees of a padded `x`, as `[batch, *positions, *window, channels]`."""
+    rank, channels = len(window), x.shape[-1]
+    for axis in reversed(range(rank)):
+        x = _stacked(x, axis, window, geometry)
+    return x.reshape(*x.shape[:-1], *window, channels)
+
+
+def _stacked(x: Tensor, axis: int, window: Ints, geometry: Geometry) -> Tensor:
+    """Joins, as channels, what a window sees along one spatial axis."""
+    settings = window, geometry.strides, geometry.dilations
+    alone = (tuple(n if i == axis else 1 for i, n in enumerate(setting)) for setting in settings)
+    return lax.collapse(jnp.stack(list(taps(x, *alone)), axis=-2), -2)
+
+
+def _by_rows(x: Tensor, kernel: Tensor, geometry: Geometry) -> Tensor:
+    window, stride, (above, (left, right, _)) = kernel.shape[:2], geometry.strides[1], geometry.gaps
+    extra = -(x.shape[2] + left + right) % stride
+    rows = _stacked(geometry._replace(gaps=(above, (left, right + extra, 0))).padded(x), 0, window, geometry)
+    y = along_joined_rows(rows, lax.collapse(kernel.swapaxes(0, 1), 1, 3), stride, geometry.dilations[1])
+    return y[:, :, : geometry.output_sizes(x.shape[1:3], window)[1]]
+
+
+def filter_gradient(x: Tensor, cotangent: Tensor, window: Ints, geometry: Geometry) -> Tensor:
+    """One matrix product. As XLA's convolution it takes up to five times longer."""
+    patches = _patches(geometry.padded(after(x, cotangent)), window, geometry)
+    rows = lax.collapse(cotangent, 0, -1)
+    gradient = lax.dot_general(rows, patches.reshape(len(rows), -1), (((0,), (0,)), ((), ())))
+    return jnp.moveaxis(gradient.reshape(-1, *window, x.shape[-1]), -1, 1)
