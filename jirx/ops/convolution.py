@@ -1,5 +1,7 @@
 """Convolutions. Every layout and rank comes down to one channels-last function."""
 
+from typing import Any
+
 import jax.numpy as jnp
 
 from jirx.errors import InputError
@@ -22,9 +24,10 @@ def _require_fit(x: Tensor, filter_shape: Ints, geometry: Geometry, groups: int)
         raise InputError(f"a window of {window} does not fit the spatial sizes {x.shape[1:-1]}")
 
 
-def _geometry(
-    x: Tensor, filter_shape: Ints, strides: Ints, paddings: Ints, algorithm: str, dilations: Ints, groups: int
+def geometry_of(
+    x: Any, filter_shape: Ints, strides: Ints, paddings: Ints, algorithm: str, dilations: Ints, groups: int
 ) -> Geometry:
+    """Reads Paddle's attributes, and checks that the filter fits the shape of a channels-last `x`."""
     padding = explicit_padding(paddings, algorithm, x.shape[1:-1], filter_shape[2:], strides)
     dilations = (1,) * len(padding) if algorithm == "SAME" else dilations
     geometry = Geometry(strides, dilations, tuple((*pair, 0) for pair in padding))
@@ -43,7 +46,7 @@ def conv_channels_last(
     groups: int,
 ) -> Tensor:
     """Convolves `[batch, *sizes, channels]` with a filter of `[outputs, channels / groups, *window]`."""
-    geometry = _geometry(x, filter.shape, strides, paddings, padding_algorithm, dilations, groups)
+    geometry = geometry_of(x, filter.shape, strides, paddings, padding_algorithm, dilations, groups)
     return convolving.with_filter(x, filter, geometry, groups)
 
 
@@ -65,7 +68,7 @@ def prepared_conv(
     groups: int,
 ) -> Tensor:
     """`conv_channels_last` with a filter that `prepared_filter` has rearranged, once per model."""
-    geometry = _geometry(x, filter_shape, strides, paddings, padding_algorithm, dilations, groups)
+    geometry = geometry_of(x, filter_shape, strides, paddings, padding_algorithm, dilations, groups)
     if len(kernels) > 1:
         return winograd.convolve(x, kernels, filter_shape[2:], geometry)
     return convolving.with_kernel(x, kernels[0], geometry, groups)

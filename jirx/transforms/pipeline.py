@@ -4,13 +4,13 @@ import jax
 
 from jirx import ir
 from jirx.transforms.affine import fold_scales
-from jirx.transforms.chunking import Chunked
 from jirx.transforms.control_flow import simplify_control_flow
 from jirx.transforms.gradients import fuse_gradients
 from jirx.transforms.layout import channels_last
 from jirx.transforms.lowering import Lowered
 from jirx.transforms.preparing import Preparation
 from jirx.transforms.rearranging import merge_products, rearrange_weights
+from jirx.transforms.sharing import Sharing
 from jirx.transforms.shuffles import detect_shuffle_channel
 from jirx.transforms.simplifying import simplify
 
@@ -31,4 +31,4 @@ def for_fixed_weights(optimized: ir.Program) -> tuple[Preparation, Lowered]:
     """
     program, on_cpu = merge_products(fold_scales(optimized)), jax.default_backend() == "cpu"
     preparation = Preparation(rearrange_weights(program) if on_cpu else program)
-    return preparation, (Chunked if on_cpu else Lowered)(preparation.main)
+    return preparation, (Sharing if on_cpu else Lowered)(preparation.main)

@@ -4,7 +4,7 @@ import ast
 import copy
 import functools
 import itertools
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
 import jax
@@ -65,7 +65,9 @@ class Sizes:
 
     def value(self, size: Any) -> Any:
         """Returns a size as an int, or else as a traced int32."""
-        return _evaluate(_parsed(str(size)), self._value_of, _ON_VALUES) if is_symbolic_dim(size) else size
+        return (
+            _evaluate(_parsed(str(size)), self._value_of, _operations(jnp)) if is_symbolic_dim(size) else size
+        )
 
     def unfrozen(self, x: Any) -> Any:
         """Turns a static value, which may hold sizes that depend on data, into a JAX array."""
@@ -119,6 +121,11 @@ class Sizes:
         return exported, exported
 
 
+def host_value(size: Any, bound: Mapping[str, int]) -> int:
+    """Computes a size in Python, given the values of its symbols."""
+    return int(_evaluate(_parsed(str(size)), lambda leaf: bound.get(leaf, leaf), _operations(np)))
+
+
 def _sizes_in(x: Any) -> Iterator[Any]:
     x = unwrapped(x)
     yield from x.flat if is_static(x) and x.dtype == object else getattr(x, "shape", ())
@@ -158,15 +165,19 @@ def _at_corners(function: Callable[[Any, Any], Any]) -> Callable[[_Range, _Range
     return on_ranges
 
 
-_ON_VALUES: dict[Any, Callable[..., Any]] = {
-    ast.Add: jnp.add,
-    ast.Sub: jnp.subtract,
-    ast.Mult: jnp.multiply,
-    "floordiv": jnp.floor_divide,
-    "mod": jnp.mod,
-    "min": jnp.minimum,
-    "max": jnp.maximum,
-}
+def _operations(xp: Any) -> dict[Any, Callable[..., Any]]:
+    """The operations on values, in NumPy or `jax.numpy`."""
+    return {
+        ast.Add: xp.add,
+        ast.Sub: xp.subtract,
+        ast.Mult: xp.multiply,
+        "floordiv": xp.floor_divide,
+        "mod": xp.mod,
+        "min": xp.minimum,
+        "max": xp.maximum,
+    }
+
+
 _ON_RANGES: dict[Any, Callable[..., Any]] = {
     ast.Add: lambda a, b: (a[0] + b[0], a[1] + b[1]),
     ast.Sub: lambda a, b: (a[0] - b[1], a[1] - b[0]),
