@@ -32,8 +32,8 @@ _INTERPOLATIONS = ("nearest_interp", "bilinear_interp")
 _KNOWN = frozenset(
     """arange argmax bmm channel_shuffle conv2d_transpose cumsum embedding equal expand flatten floor_divide
     full full_like full_with_tensor gather greater_equal greater_than group_norm instance_norm layer_norm
-    less_equal less_than linear_v2 log_softmax matmul not_equal pad3d pixel_shuffle pool2d prelu reshape rnn
-    squeeze stack tile transpose unsqueeze where""".split()
+    less_equal less_than linear_v2 log_softmax matmul not_equal p_norm pad3d pixel_shuffle pool2d prelu
+    reshape rnn squeeze stack tile transpose tril triu unsqueeze unstack where""".split()
 ).union(ELEMENTWISE, AXES, SIZE_OPS, _CONVOLUTIONS, _INTERPOLATIONS)
 _MOST_SIZES = 256
 
@@ -54,10 +54,12 @@ class _HostSizes(Sizes):
     """Sizes that the host computes before each call, and hands over in one table."""
 
     def __init__(self, table: Any, ranges: Mapping[int, Range]) -> None:
-        super().__init__(())
+        limits = [(r.high - r.low) // r.step for r in ranges.values()]
+        # With these bounds JAX can tell that a slice of a table of positions is as long as the input.
+        super().__init__((), known_limits=limits)
         self._table = table
         self.asked: dict[Any, int] = {}
-        counts = {axis: self.new((r.high - r.low) // r.step) for axis, r in ranges.items()}
+        counts = dict(zip(ranges, map(self.new, limits), strict=True))
         self.names = [str(count + 1) for count in counts.values()]
         self.bound = dict.fromkeys(self.names, 0)
         self.of_inputs = {axis: r.low + r.step * counts[axis] for axis, r in ranges.items()}

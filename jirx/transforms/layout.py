@@ -15,9 +15,9 @@ from jirx.transforms.simplifying import transposed
 CONVOLUTIONS = ("conv2d", "depthwise_conv2d", "conv3d")
 # Ops that broadcast their tensors and treat all axes alike.
 ELEMENTWISE = frozenset(
-    """abs add add_n cast celu clip divide elementwise_pow elu erf exp gelu hardshrink hardsigmoid hardswish
-    hardtanh leaky_relu log logsigmoid maximum minimum mish multiply pow reciprocal relu relu6 rsqrt scale
-    selu share_data sigmoid silu softplus softshrink softsign sqrt square subtract swish tanh
+    """abs add add_n cast celu clip cos divide elementwise_pow elu erf exp gelu hardshrink hardsigmoid
+    hardswish hardtanh leaky_relu log logsigmoid maximum minimum mish multiply pow reciprocal relu relu6 rsqrt
+    scale selu share_data sigmoid sign silu sin softplus softshrink softsign sqrt square subtract swish tanh
     tanh_shrink""".split()
 )
 # Ops with a data_format, whose first result alone has the layout of `x`. Those in the first set gain from

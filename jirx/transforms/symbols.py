@@ -4,7 +4,7 @@ import ast
 import copy
 import functools
 import itertools
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -22,11 +22,17 @@ _Range = tuple[Any, Any]
 
 
 class Sizes:
-    """The sizes of one trace that depend on data. They can mix with the symbolic sizes of an export."""
+    """The sizes of one trace that depend on data. They can mix with the symbolic sizes of an export.
 
-    def __init__(self, values: Iterable[Any]) -> None:
+    Args:
+      values: What the trace starts from.
+      known_limits: The limits of the first sizes that `new` will make, if JAX is to reason with them.
+    """
+
+    def __init__(self, values: Iterable[Any], known_limits: Sequence[int] = ()) -> None:
         exported = next((size for x in values for size in _sizes_in(x) if is_symbolic_dim(size)), None)
-        self._scope = jax.export.SymbolicScope() if exported is None else exported.scope
+        bounds = [f"data_size_{index} <= {limit + 1}" for index, limit in enumerate(known_limits)]
+        self._scope = jax.export.SymbolicScope(bounds) if exported is None else exported.scope
         self._counter = itertools.count()
         self._limits: dict[str, Any] = {}
         self.bound: dict[str, Any] = {}

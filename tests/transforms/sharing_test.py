@@ -110,6 +110,8 @@ class SharingTest(PaddleTestCase):
         ("roll", lambda x: ops.roll(x + 1, 2, 2)),
         ("concat", lambda x: ops.concat([x + 1, x], 2)),
         ("reshape", lambda x: ops.reshape(x + 1, [-1])),
+        ("table", lambda x: x + ops.slice(np.arange(64, dtype="f"), [0], [ops.shape(x)[2]], [0])),
+        ("triangle", lambda x: ops.triu(ops.matmul(x + 1, x, transpose_x=True))),
         ("shape", lambda x: ops.shape(x + 1)),
         ("resize", lambda x: ops.bilinear_interp(ops.unsqueeze(x + 1, [0]), out_h=3, out_w=7)),
     )
