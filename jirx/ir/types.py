@@ -1,6 +1,7 @@
 """The types of values."""
 
 import dataclasses
+import functools
 from collections.abc import Iterable
 from typing import Any
 
@@ -50,9 +51,11 @@ class TensorType:
 
     def admits(self, shape: tuple[Any, ...]) -> bool:
         """Whether an array of this shape has the rank and the known sizes of the type."""
-        return len(shape) == self.rank and all(
-            size is None or size == actual for size, actual in zip(self.shape, shape, strict=True)
-        )
+        return len(shape) == len(self.shape) and all(shape[axis] == n for axis, n in self._known_sizes)
+
+    @functools.cached_property
+    def _known_sizes(self) -> list[tuple[int, int]]:
+        return [(axis, size) for axis, size in enumerate(self.shape) if size is not None]
 
     def describe(self) -> str:
         """The type as messages spell it, such as `float32[?, 4]`."""

@@ -78,6 +78,8 @@ class Lowered:
             for index, name in self._wide_weights:
                 weights[index] = narrowed(weights[index], f"the weight {name!r}")
             results = self._run(weights, inputs, key)
+        if not self.program.updates:
+            return pack_outputs(self.program, results, inputs), {}
         count = len(self.program.outputs)
         return pack_outputs(self.program, results[:count], inputs), dict(
             zip(self.program.updates, results[count:], strict=True)

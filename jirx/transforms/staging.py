@@ -82,17 +82,23 @@ class StagedBlock:
         self._last_read = {value: position for position, op in enumerate(block.ops) for value in op.reads}
         self._padding = next((op for op in block.ops if op.name == "padded_output"), None)
         self._stage = functools.cache(self._new_stage)
+        self._places = functools.cache(self._new_places)
         self._exact_shapes = functools.cache(self._new_exact_shapes)
         self._region = functools.cache(lambda block, in_loop: StagedBlock(block, wanted_static, in_loop))
 
     def __call__(self, args: Sequence[Any], key: jax.Array | None) -> tuple[list[Any], jax.Array | None]:
         """Takes the block's arguments and then its captures, and returns its yields and the fault code."""
-        env = dict(zip(self._given, args, strict=True))
         count, position, fault = len(self.block.ops), 0, None
-        window = count
+        window, first = count, None
+        if count:
+            first = self._stage(0, count)[1]([args[place] for place in self._places()], key)
+            if first[0].position == count and first[0].made == self.block.yields:
+                return first[1:]
+        env = dict(zip(self._given, args, strict=True))
         while position < count:
             needs, stage = self._stage(position, window)
-            stop, made, code = stage([env[value] for value in needs], key)
+            stop, made, code = first or stage([env[value] for value in needs], key)
+            first = None
             env.update(zip(stop.made, made, strict=True))
             position, fault = stop.position, _first_fault(fault, code)
             if position == count:
@@ -104,6 +110,11 @@ class StagedBlock:
                     position = self._on_host(position, env, key, stop)
                 fault = _first_fault(fault, collector.code)
         return [env[value] for value in self.block.yields], fault
+
+    def _new_places(self) -> list[int]:
+        """Where among the arguments the first stage finds what it needs."""
+        places = {value: place for place, value in enumerate(self._given)}
+        return [places[value] for value in self._stage(0, len(self.block.ops))[0]]
 
     def _new_stage(self, start: int, window: int) -> tuple[tuple[ir.Value, ...], Callable[..., Any]]:
         ops = tuple(itertools.takewhile(self._may_compile, self.block.ops[start : start + window]))
