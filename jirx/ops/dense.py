@@ -43,6 +43,8 @@ def with_kernel(x: Tensor, kernel: Tensor, geometry: Geometry) -> Tensor:
         planes = enumerate(lax.split(x, [1] * x.shape[-1], axis=-1))
         return functools.reduce(lax.add, (shifted_sum(p, kernel[..., i, :], geometry) for i, p in planes))
     *window, channels, outputs = kernel.shape
+    if outputs <= 16 and math.prod(window) * outputs <= channels and max(geometry.strides) == 1:
+        return _by_taps(x, kernel, geometry)
     # XLA runs these on one thread, or in steps of a few channels.
     if len(window) == 2 and outputs > 16 and (outputs <= 64 or channels <= 4) and window[0] * channels <= 256:
         return _by_rows(x, kernel, geometry)
@@ -53,6 +55,14 @@ def _is_by_planes(x: Tensor, kernel: Tensor) -> bool:
     """A small first layer is one loop, which reads the planes of an NCHW image without transposing it."""
     is_small = math.prod(kernel.shape[:-1]) <= 27 and kernel.shape[-1] <= 24
     return is_small and x.dtype == np.float32 and math.prod(x.shape[1:-1]) >= 32768
+
+
+def _by_taps(x: Tensor, kernel: Tensor, geometry: Geometry) -> Tensor:
+    """With few outputs, one matrix product makes every tap's share of them, and a loop adds the shares."""
+    window, outputs = kernel.shape[:-2], kernel.shape[-1]
+    shares = geometry.padded(x @ lax.collapse(jnp.moveaxis(kernel, -2, 0), 1))
+    seen = enumerate(taps(shares, window, geometry.strides, geometry.dilations))
+    return functools.reduce(lax.add, (tap[..., i * outputs : (i + 1) * outputs] for i, tap in seen))
 
 
 def _by_patches(x: Tensor, filter: Tensor, geometry: Geometry) -> Tensor:

@@ -18,6 +18,8 @@ def matmul(x: Tensor, y: Tensor, transpose_x: bool = False, transpose_y: bool = 
     (2, 4)
     """
     x = x.mT if transpose_x and x.ndim > 1 else x
+    if transpose_y and y.ndim == 2 and x.ndim:
+        return jnp.inner(x, y)  # For a single row of `x`, XLA would copy a transposed `y`.
     y = y.mT if transpose_y and y.ndim > 1 else y
     return jnp.matmul(x, y)
 

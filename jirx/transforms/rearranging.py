@@ -1,68 +1,19 @@
 """Puts fixed weights in the forms that XLA's CPU kernels read fastest.
 
 The new forms are ops on the old weights, which a `Preparation` then runs once. It does not look into loops
-and branches, so these passes leave those alone.
+and branches, so this pass leaves those alone.
 """
 
-import collections
 import math
-from typing import Any
 
 from jirx import ir
 from jirx.ops import dense, winograd
 from jirx.ops.registry import argument
-from jirx.transforms.rewriting import Graph, fixed_and_rest, rewrite
+from jirx.transforms.rewriting import Graph, rewrite
 from jirx.transforms.simplifying import transposed
 
 # With this many elements a matrix is out of the cache, and XLA reads it faster one output at a time.
 _LARGE_MATRIX = 1 << 19
-
-
-def merge_products(program: ir.Program) -> ir.Program:
-    """Makes one product of those that apply different weights to one tensor, as attention does."""
-    fixed, rest = fixed_and_rest(program)
-    weights = {value for op in fixed for value in ir.values_in(op.results)}
-    families = collections.defaultdict(list)
-    for op in rest:
-        if (found := _weight_of(op)) and op[found[0]] in weights:
-            weight, axis = op[found[0]], found[1]
-            others = frozenset((name, x) for name, x in op.arguments.items() if name != found[0])
-            families[op.name, others, weight.dtype, weight.shape[:axis], weight.shape[axis + 1 :]].append(op)
-    siblings = {op.result: family for family in families.values() if len(family) > 1 for op in family}
-    parts: dict[ir.Value, ir.Value] = {}
-
-    def merge(op: ir.Op, graph: Graph) -> ir.Value | None:
-        if not op.results or op.results[0] not in siblings:
-            return None
-        if op.result not in parts:
-            family, (name, axis) = siblings[op.result], _weight_of(op)
-            sizes = tuple(member[name].shape[axis] for member in family)
-            type = _resized(op[name], axis, sum(sizes))
-            joined = graph.emit("concat", type, x=tuple(member[name] for member in family), axis=axis)
-            y = graph.emit(op.name, _resized(op.result, -1, sum(sizes)), **{**op.arguments, name: joined})
-            parts.update({member.result: ir.Value(member.result.type) for member in family})
-            pieces = tuple(parts[member.result] for member in family)
-            graph.add("split", {"x": y, "sections": sizes, "axis": -1}, (pieces,))
-        return parts[op.result]
-
-    return rewrite(ir.Program((*fixed, *rest)), merge)
-
-
-def _weight_of(op: ir.Op) -> Any:
-    """For a product that ends in an axis of a weight of known shape: that argument's name, and the axis."""
-    if op.name == "conv_channels_last" and op["groups"] == 1:
-        found = "filter", 0
-    elif op.name == "matmul" and op["y"].rank == 2:
-        found = "y", 0 if argument(op, "transpose_y") else 1
-    else:
-        return None
-    return found if op.result.shape and None not in (op[found[0]].shape or (None,)) else None
-
-
-def _resized(value: ir.Value, axis: int, size: int) -> ir.TensorType:
-    shape = list(value.shape or ())
-    shape[axis] = size
-    return ir.TensorType(shape, value.dtype)
 
 
 def rearrange_weights(program: ir.Program) -> ir.Program:

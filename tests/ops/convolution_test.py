@@ -74,6 +74,7 @@ class ConvolutionTest(PaddleTestCase):
         ("one_plane", 0, (1, 1, 181, 190), (8, 1, 5, 2), {"dilation": 2}),
         ("patches", 0, (1, 3, 6, 5), (40, 3, 3, 2), {"dilation": (2, 1), "stride": (1, 2), "padding": 1}),
         ("patches_in_3d", 0, (1, 2, 3, 3, 4), (50, 2, 2, 3, 2), {"padding": (0, 1, 0)}),
+        ("taps", 0, (2, 20, 7, 6), (2, 20, 3, 2), {"dilation": (1, 2), "padding": [1, 0, 2, 1]}),
         ("rows", 1, (2, 3, 23, 20), (20, 3, 7, 5), {"stride": (2, 3), "padding": [3, 2, 0, 2]}),
         ("rows_with_gaps", 1, (2, 20, 19, 21), (20, 20, 2, 2), {"stride": (1, 4), "dilation": (3, 2)}),
         ("winograd", 6, (2, 48, 13, 10), (32, 48, 3, 3), {"padding": [3, 0, 2, 1]}),

@@ -10,7 +10,6 @@ from absl.testing import absltest, parameterized
 import jirx
 from jirx import TensorType, ir, ops, transforms
 from jirx.transforms.preparing import Preparation
-from jirx.transforms.rearranging import merge_products
 from tests.reference import PaddleTestCase
 
 
@@ -62,10 +61,6 @@ def random_network(rng):
         ),
         lambda x: shuffle(batch_norm(convolve(x))),
         lambda x: ops.matmul(x, weight(5, 5), transpose_y=True) * weight(5),
-        lambda x: batch_norm(convolve(x)) * ops.tanh(convolve(x)),
-        lambda x: (
-            (x @ weight(5, 3)) @ weight(3, 5) + x @ weight(5, 5) - ops.matmul(x, weight(5, 5), False, True)
-        ),
         lambda x: ops.dropout(convolve(x), p=0.25, is_test=True)[0],
     ]
 
@@ -154,33 +149,13 @@ class PassesTest(PaddleTestCase):
 
         self.assert_rewrites(transforms.eliminate_common_subexpressions, function, (2,), before, after)
 
-    def test_merge_products(self):
-        before = """
-            (%0) = parameter () {name:q,trainable:true}
-            (%1) = parameter () {name:k,trainable:true}
-            (%2) = data () {name:x}
-            (%3) = matmul (%2, %0)
-            (%4) = matmul (%2, %1)
-            (%5) = add (%3, %4)
-            () = fetch (%5) {name:y,persistable:[true]}"""
-        after = """
-            (%0) = parameter () {name:q,trainable:true}
-            (%1) = parameter () {name:k,trainable:true}
-            (%2) = data () {name:x}
-            (%3) = concat ([%0, %1]) {axis:1}
-            (%4) = matmul (%2, %3)
-            (%5, %6) = split (%4) {axis:-1,sections:[3,1]}
-            (%7) = add (%5, %6)
-            () = fetch (%7) {name:y,persistable:[true]}"""
-        self.assert_rewrites(
-            merge_products, lambda x: {"y": x @ ones("q", 2, 3) + x @ ones("k", 2, 1)}, (4, 2), before, after
-        )
-
     def test_a_large_matrix_is_stored_with_its_outputs_first(self):
         x, w = self.normal(3, 512), self.normal(512, 1024)
         model = jirx.build(lambda x: x @ jirx.parameter("w", w.shape, init=w), x=TensorType((None, 512)))
         self.assert_close(model(x), x @ w)
         self.assertEqual([w.shape for w in jax.make_jaxpr(model)(x).consts], [(1024, 512)])
+        compiled = jax.jit(lambda w, x: ops.matmul(x, w, transpose_y=True) + 1).lower(w.T, x[:1]).compile()
+        self.assertLess(compiled.memory_analysis().temp_size_in_bytes, w.nbytes)
 
     def test_channels_last(self):
         before = """
