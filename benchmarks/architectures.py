@@ -76,6 +76,31 @@ class Swin(nn.Layer):
         return self.head(self.layers(x.transpose([0, 2, 3, 1])).mean([1, 2]))
 
 
+class UNet(nn.Layer):
+    """A segmentation network of three levels, from width 32."""
+
+    def __init__(self) -> None:
+        super().__init__()
+
+        def block(inputs: int, width: int) -> nn.Layer:
+            layers = [
+                (nn.Conv2D(n, width, 3, padding=1), nn.BatchNorm2D(width), nn.ReLU()) for n in (inputs, width)
+            ]
+            return nn.Sequential(*layers[0], *layers[1])
+
+        self.down = nn.LayerList([block(3, 32), block(32, 64), block(64, 128)])
+        self.grow = nn.LayerList([nn.Conv2DTranspose(2 * width, width, 2, 2) for width in (64, 32)])
+        self.up = nn.LayerList([block(2 * width, width) for width in (64, 32)])
+        self.head = nn.Conv2D(32, 2, 1)
+
+    def forward(self, x: paddle.Tensor) -> paddle.Tensor:
+        fine = self.down[0](x)
+        middle = self.down[1](nn.functional.max_pool2d(fine, 2))
+        x = self.down[2](nn.functional.max_pool2d(middle, 2))
+        x = self.up[0](paddle.concat([middle, self.grow[0](x)], 1))
+        return self.head(self.up[1](paddle.concat([fine, self.grow[1](x)], 1)))
+
+
 IMAGE = (3, 224, 224)
 # Each has its constructor and the shape of one sample.
 ARCHITECTURES = {
@@ -91,6 +116,11 @@ ARCHITECTURES = {
     "mobilenet_v1": (models.mobilenet_v1, IMAGE),
     "resnext50": (models.resnext50_32x4d, IMAGE),
     "squeezenet": (models.squeezenet1_1, IMAGE),
+    "alexnet": (models.alexnet, IMAGE),
+    "googlenet": (models.googlenet, IMAGE),
+    "mobilenet_v3_large": (models.mobilenet_v3_large, IMAGE),
+    "resnet18": (models.resnet18, IMAGE),
+    "unet": (UNet, (3, 128, 128)),
 }
 
 

@@ -23,7 +23,8 @@ from benchmarks.engines import ENGINES
 from benchmarks.timing import fresh_process, isolated, median_seconds, model_folder, print_header, print_row
 
 TUNED = ("resnet50", "mobilenet_v2", "mobilenet_v3_small", "shufflenet_v2", "swin", "encoder", "bilstm")
-HELD_OUT = ("densenet121", "inception_v3", "mobilenet_v1", "resnext50", "squeezenet")
+MORE = ("densenet121", "inception_v3", "mobilenet_v1", "resnext50", "squeezenet")
+HELD_OUT = ("alexnet", "googlenet", "mobilenet_v3_large", "resnet18", "unet")
 PEERS = ("paddle", "onednn", "onnxruntime", "openvino")
 # Milliseconds by engine, or why there is no time.
 Times = dict[str, float | str]
@@ -128,7 +129,7 @@ def plot(rows: dict[str, tuple[float, float]], path: Path) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("models", nargs="*", default=TUNED + HELD_OUT)
+    parser.add_argument("models", nargs="*", default=TUNED + MORE + HELD_OUT)
     parser.add_argument("--batch", default="1,8")
     parser.add_argument("--engines", default=",".join([*PEERS, "jirx"]), help=f"some of {','.join(ENGINES)}")
     parser.add_argument("--plot", type=Path)

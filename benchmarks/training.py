@@ -3,9 +3,12 @@
 python -m benchmarks.training [ARCHITECTURE ...]
 """
 
+import functools
+import os
 import resource
 import statistics
 import sys
+import tempfile
 from collections.abc import Callable
 from typing import Any
 
@@ -49,7 +52,8 @@ def jirx_step(name: str, x: np.ndarray, labels: np.ndarray) -> Callable[[], floa
         logits, state = model.apply(params, state, x, key=jax.random.key(0), training=True)
         return optax.softmax_cross_entropy_with_integer_labels(logits, labels).mean(), state
 
-    @jax.jit
+    # Like Paddle's, the step updates its weights in place.
+    @functools.partial(jax.jit, donate_argnums=(0, 1, 2))
     def update(params: Any, state: Any, moments: Any, x: Any, labels: Any) -> Any:
         (loss, state), gradients = jax.value_and_grad(loss_of, has_aux=True)(params, state, x, labels)
         changes, moments = optimizer.update(gradients, moments)
@@ -63,24 +67,28 @@ def jirx_step(name: str, x: np.ndarray, labels: np.ndarray) -> Callable[[], floa
     return step
 
 
-def measure(make_step: Callable[..., Callable[[], float]], name: str) -> tuple[float, float]:
+def measure(make_step: Callable[..., Callable[[], float]], name: str, cache: str) -> tuple[float, float]:
     """Returns the milliseconds of a step and the process's peak memory in MB."""
+    os.environ.update(JAX_COMPILATION_CACHE_DIR=cache, JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS="0")
     rng, shape = np.random.default_rng(0), np.load(EXPORTS / name / "inputs.npz")["x"].shape[1:]
     step = make_step(name, rng.standard_normal((BATCH, *shape), np.float32), rng.integers(0, 10, BATCH))
-    return 1000 * median_seconds(step), resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024
+    return 1000 * median_seconds(step, budget=3), resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024
 
 
 def main() -> None:
-    print_header(["model", "Paddle, ms", "jirx, ms", "speedup", "Paddle, peak MB", "jirx, peak MB"])
+    print_header(["model", "Paddle, ms", "jirx, ms", "speedup", "Paddle, MB", "jirx, MB", "jirx cached, MB"])
     speedups = []
     for name in sys.argv[1:] or ("resnet50", "mobilenet_v2", "shufflenet_v2", "encoder"):
         model_folder(name)
-        (theirs, their_peak), (ours, our_peak) = (
-            isolated(measure, f, name) for f in (paddle_step, jirx_step)
-        )
+        # The first run of jirx compiles, and the second finds the step in JAX's cache. Each engine runs twice
+        # and keeps its better time, because a shared machine has slow spells.
+        with tempfile.TemporaryDirectory() as cache:
+            runs = [isolated(measure, step, name, cache) for step in (paddle_step, jirx_step) * 2]
+        times, peaks = zip(*runs, strict=True)
+        theirs, ours = min(times[::2]), min(times[1::2])
         speedups.append(theirs / ours)
-        print_row([name, theirs, ours, speedups[-1], their_peak, our_peak])
-    print_row(["geometric mean", "", "", statistics.geometric_mean(speedups), "", ""])
+        print_row([name, theirs, ours, speedups[-1], peaks[0], peaks[1], peaks[3]])
+    print_row(["geometric mean", "", "", statistics.geometric_mean(speedups), "", "", ""])
 
 
 if __name__ == "__main__":

@@ -65,6 +65,10 @@ class Model:
         if self._compiled is None:
             object.__setattr__(self, "_compiled", Compiled(self.program))
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A copy, such as one sent to a worker process, leaves the compiled code behind."""
+        return Model, (self.program, dict(self.weights), self.source)
+
     @property
     def inputs(self) -> dict[str, Any]:
         """The type of each input by name, in order."""
@@ -78,12 +82,12 @@ class Model:
     @property
     def params(self) -> dict[str, Any]:
         """The weights that can be trained and that the program only reads."""
-        return {name: x for name, x in self._arrays.items() if name in self.program.trainable}
+        return {name: x for name, x in self._live_arrays().items() if name in self.program.trainable}
 
     @property
     def state(self) -> dict[str, Any]:
         """Every other persistable: statistics, buffers, and all that the program writes."""
-        return {name: x for name, x in self._arrays.items() if name not in self.program.trainable}
+        return {name: x for name, x in self._live_arrays().items() if name not in self.program.trainable}
 
     @property
     def structured_names(self) -> Mapping[str, str]:
@@ -93,6 +97,13 @@ class Model:
     @functools.cached_property
     def _arrays(self) -> dict[str, Any]:
         return {name: on_device(x) for name, x in self.weights.items()}
+
+    def _live_arrays(self) -> dict[str, Any]:
+        """A training step that donates its arguments deletes the arrays that it was given."""
+        concrete = (x for x in self._arrays.values() if not isinstance(x, np.ndarray | jax.core.Tracer))
+        if any(x.is_deleted() for x in concrete):
+            vars(self).pop("_arrays", None)
+        return self._arrays
 
     @functools.cached_property
     def _prepared(self) -> tuple[Lowered, list[Any]]:

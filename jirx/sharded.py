@@ -102,6 +102,9 @@ class ShardedModel(Model):
         lowered = self._compiled.lowered()
         return lowered, lowered.weights_in(self._arrays)
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        raise TypeError("a sharded model is tied to its devices: copy or pickle its unshard()")
+
     def transform(self, *passes: Callable[[ir.Program], ir.Program]) -> "ShardedModel":
         return shard(super().transform(*passes), self.mesh, **self._compiled.options)
 

@@ -1,4 +1,6 @@
 import concurrent.futures
+import gc
+import pickle
 import tempfile
 
 import jax
@@ -55,6 +57,26 @@ class ModelTest(PaddleTestCase):
                 expected, actual = np.asarray(call(x)), call(x)
                 x[...] = 0
                 self.assert_close(actual, expected)
+
+    def test_a_model_that_has_run_can_be_pickled_and_saved(self):
+        x = self.normal(1, 3, 4, 4)
+        expected, copy = self.model(x), pickle.loads(pickle.dumps(self.model))
+        copy.save(prefix := self.folder() / "copy")
+        np.testing.assert_array_equal(copy(x), expected)
+        np.testing.assert_array_equal(jirx.load(prefix)(x), expected)
+
+    def test_loading_leaves_the_garbage_collector_as_it_was(self):
+        self.addCleanup(gc.enable)
+        for switch in (gc.disable, gc.enable):
+            switch()
+            jirx.load(self.path)
+            self.assertEqual(gc.isenabled(), switch is gc.enable)
+
+    def test_donating_the_params_does_not_spoil_the_model(self):
+        model = jirx.load(self.path)
+        jax.jit(lambda params: jax.tree.map(jnp.negative, params), donate_argnums=0)(model.params)
+        for name, x in model.params.items():
+            np.testing.assert_array_equal(x, self.model.params[name])
 
     def test_bad_inputs_are_named(self):
         x = self.normal(1, 3, 4, 4)

@@ -77,6 +77,9 @@ class Op:
     def __post_init__(self) -> None:
         object.__setattr__(self, "arguments", types.MappingProxyType(dict(self.arguments)))
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Op, (self.name, dict(self.arguments), self.results, self.regions, self.location, self.serial)
+
     def __getitem__(self, parameter: str) -> Any:
         return self.arguments[parameter]
 
@@ -134,6 +137,9 @@ class Program:
     """A pure function from inputs and persistable tensors to outputs and new persistable tensors."""
 
     ops: tuple[Op, ...]
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Program, (self.ops,)
 
     def walk(self) -> Iterator[Op]:
         """Yields every op, nested ones too."""
