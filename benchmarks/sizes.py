@@ -31,7 +31,7 @@ def draw_shapes(folder: Path, count: int) -> tuple[str, list[tuple[int, ...]]]:
 
 
 def measure(engine: str, folder: Path, name: str, shapes: list[tuple[int, ...]], cache: str) -> list[float]:
-    """Returns the median and total seconds of the calls, and the peak MB halfway and at the end."""
+    """Returns the seconds of the median call, the slowest and all, and the peak MB halfway and at the end."""
     os.environ.update(JAX_COMPILATION_CACHE_DIR=cache, JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS="0")
     run, times, peaks = ENGINES[engine](folder, Path(cache)), [], []
     for shape in shapes:
@@ -39,7 +39,7 @@ def measure(engine: str, folder: Path, name: str, shapes: list[tuple[int, ...]],
         run({name: np.zeros(shape, np.float32)})
         times.append(time.perf_counter() - start)
         peaks.append(resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024)
-    return [statistics.median(times), sum(times), peaks[len(peaks) // 2], peaks[-1]]
+    return [statistics.median(times), max(times), sum(times), peaks[len(peaks) // 2], peaks[-1]]
 
 
 def main() -> None:
@@ -48,7 +48,7 @@ def main() -> None:
     parser.add_argument("--count", type=int, default=50)
     args = parser.parse_args()
     name, shapes = isolated(draw_shapes, args.folder, args.count)
-    print_header(["engine", "median size, s", f"{args.count} sizes, s", "peak MB halfway", "peak MB"])
+    print_header(["engine", "median, s", "slowest, s", f"all {args.count}, s", "peak MB halfway", "peak MB"])
     with tempfile.TemporaryDirectory() as cache:
         for label, engine in (("Paddle with oneDNN", "onednn"), ("jirx", "jirx"), ("jirx, cached", "jirx")):
             print_row([label, *isolated(measure, engine, args.folder, name, shapes, cache)])

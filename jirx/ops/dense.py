@@ -13,6 +13,9 @@ from jirx.ops.parameters import Ints, Tensor
 from jirx.ops.scheduling import after, stored
 from jirx.ops.sliding import Geometry, along_joined_rows, as_kernel, taps, xla_convolution
 
+# The most elements to copy into patches at a time.
+_LARGEST_PATCHES = 1 << 22
+
 
 def is_a_product(filter_shape: Ints, pixels: float) -> bool:
     """Whether so few pixels come out that copying their patches costs less than moving the filter."""
@@ -45,8 +48,9 @@ def with_kernel(x: Tensor, kernel: Tensor, geometry: Geometry) -> Tensor:
     *window, channels, outputs = kernel.shape
     if outputs <= 16 and math.prod(window) * outputs <= channels and max(geometry.strides) == 1:
         return _by_taps(x, kernel, geometry)
-    # XLA runs these on one thread, or in steps of a few channels.
-    if len(window) == 2 and outputs > 16 and (outputs <= 64 or channels <= 4) and window[0] * channels <= 256:
+    # XLA runs a small convolution with few outputs on one thread, and one with few channels in short steps.
+    is_narrow = outputs <= 64 and window[0] * channels <= 256 and window[0] * x.size <= _LARGEST_PATCHES
+    if len(window) == 2 and outputs > 16 and (is_narrow or channels <= 4):
         return _by_rows(x, kernel, geometry)
     return xla_convolution(x, kernel, geometry)
 
@@ -99,8 +103,22 @@ def _by_rows(x: Tensor, kernel: Tensor, geometry: Geometry) -> Tensor:
 
 
 def filter_gradient(x: Tensor, cotangent: Tensor, window: Ints, geometry: Geometry) -> Tensor:
-    """One matrix product. As XLA's convolution it takes up to five times longer."""
-    patches = _patches(geometry.padded(after(x, cotangent)), window, geometry)
-    rows = lax.collapse(cotangent, 0, -1)
-    gradient = lax.dot_general(rows, patches.reshape(len(rows), -1), (((0,), (0,)), ((), ())))
-    return jnp.moveaxis(gradient.reshape(-1, *window, x.shape[-1]), -1, 1)
+    """A matrix product for each band of rows. As XLA's convolution it takes up to five times longer."""
+    padded, height, outputs = geometry.padded(after(x, cotangent)), cotangent.shape[1], cotangent.shape[-1]
+    columns = math.prod(window) * x.shape[-1]
+    most = _LARGEST_PATCHES // (math.prod(cotangent.shape[:-1]) // height * columns)
+    band = max(rows for rows in range(1, max(most, 1) + 1) if height % rows == 0)
+    reach = (band - 1) * geometry.strides[0] + (window[0] - 1) * geometry.dilations[0] + 1
+
+    def of_band(index: Tensor | int) -> Tensor:
+        seen = lax.dynamic_slice_in_dim(padded, index * band * geometry.strides[0], reach, axis=1)
+        weights = lax.dynamic_slice_in_dim(cotangent, index * band, band, axis=1).reshape(-1, outputs)
+        patches = _patches(seen, window, geometry).reshape(-1, columns)
+        return lax.dot_general(weights, patches, (((0,), (0,)), ((), ())), preferred_element_type=wide)
+
+    wide = jnp.promote_types(x.dtype, np.float32)
+    zeros = jnp.zeros_like(x, wide, (outputs, columns))
+    total = (
+        of_band(0) if band == height else lax.fori_loop(0, height // band, lambda i, y: y + of_band(i), zeros)
+    )
+    return jnp.moveaxis(total.reshape(outputs, *window, x.shape[-1]), -1, 1).astype(x.dtype)

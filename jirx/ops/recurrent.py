@@ -71,10 +71,12 @@ def _lstm_cell(weight: Tensor, state: State, x: Tensor) -> State:
 
 def _gru_cell(weight: Tensor, bias: Tensor, state: State, x: Tensor) -> State:
     (hidden,) = state
-    x_reset, x_update, x_candidate = jnp.split(x, 3, axis=-1)
-    h_reset, h_update, h_candidate = jnp.split(hidden @ weight + bias, 3, axis=-1)
-    candidate = jnp.tanh(x_candidate + jax.nn.sigmoid(x_reset + h_reset) * h_candidate)
-    return (candidate + jax.nn.sigmoid(x_update + h_update) * (hidden - candidate),)
+    (x_gates, x_candidate), (h_gates, h_candidate) = (
+        jnp.split(part, [2 * hidden.shape[-1]], axis=-1) for part in (x, hidden @ weight + bias)
+    )
+    reset, update = jnp.split(jnp.tanh(0.5 * (x_gates + h_gates)), 2, axis=-1)
+    candidate = jnp.tanh(x_candidate + 0.5 * (1 + reset) * h_candidate)
+    return (candidate + 0.5 * (1 + update) * (hidden - candidate),)
 
 
 def _simple_cell(activation: Callable[[Tensor], Tensor], weight: Tensor, state: State, x: Tensor) -> State:

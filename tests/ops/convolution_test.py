@@ -1,3 +1,5 @@
+from unittest import mock
+
 import jax
 import numpy as np
 import paddle
@@ -7,6 +9,7 @@ from paddle.nn import functional
 
 import jirx
 from jirx import ops
+from jirx.ops import dense
 from tests.reference import PaddleTestCase, export_layer
 
 
@@ -121,6 +124,17 @@ class ConvolutionTest(PaddleTestCase):
                 self.normal(2, 2 // groups, 2, 2, dtype="float64"),
             )
             check_grads(convolve, (x, w), order=2)
+
+    def test_a_large_gradient_is_summed_in_bands(self):
+        x, w = self.normal(2, 3, 25, 9), self.normal(4, 3, 3, 2)
+        settings = {"stride": 2, "dilation": (2, 1), "padding": [2, 1, 0, 1]}
+        with mock.patch.object(dense, "_LARGEST_PATCHES", 2 * 3 * 5 * 18):
+            self.check("conv2d", lambda x, w: functional.conv2d(x, w, **settings), x, w)
+        x, w = jax.ShapeDtypeStruct((4, 256, 256, 16), "float32"), self.normal(16, 16, 7, 7)
+        gradient = jax.grad(lambda w, x: ops.conv2d(x, w, data_format="NHWC").sum())
+        self.assertLess(
+            jax.jit(gradient).lower(w, x).compile().memory_analysis().temp_size_in_bytes, 20 * x.size
+        )
 
     def test_gradients_for_each_sample(self):
         x, w = self.normal(3, 1, 2, 5, 5), self.normal(4, 2, 3, 3)
