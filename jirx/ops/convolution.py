@@ -5,7 +5,7 @@ from typing import Any
 import jax.numpy as jnp
 
 from jirx.errors import InputError
-from jirx.ops import convolving, winograd
+from jirx.ops import convolving, dense, winograd
 from jirx.ops.parameters import Ints, Tensor, Tensors
 from jirx.ops.registry import op
 from jirx.ops.sliding import Geometry, as_kernel
@@ -51,15 +51,18 @@ def conv_channels_last(
 
 
 @op(folds=True, internal=True)
-def prepared_filter(filter: Tensor, for_winograd: bool) -> list[Tensor]:
-    """Rearranges a filter for `prepared_conv`, into one kernel or into Winograd's six."""
-    return winograd.mixed_kernels(as_kernel(filter)) if for_winograd else [as_kernel(filter)]
+def prepared_filter(filter: Tensor, form: str) -> list[Tensor]:
+    """Rearranges a filter for `prepared_conv`, into a "kernel", a "matrix", or six "winograd" kernels."""
+    if form == "matrix":
+        return [filter.transpose(0, *range(2, filter.ndim), 1).reshape(len(filter), -1)]
+    return winograd.mixed_kernels(as_kernel(filter)) if form == "winograd" else [as_kernel(filter)]
 
 
 @op(internal=True)
 def prepared_conv(
     x: Tensor,
     kernels: Tensors,
+    form: str,
     filter_shape: Ints,
     strides: Ints,
     paddings: Ints,
@@ -69,7 +72,9 @@ def prepared_conv(
 ) -> Tensor:
     """`conv_channels_last` with a filter that `prepared_filter` has rearranged, once per model."""
     geometry = geometry_of(x, filter_shape, strides, paddings, padding_algorithm, dilations, groups)
-    if len(kernels) > 1:
+    if form == "matrix":
+        return dense.with_matrix(x, kernels[0], filter_shape[2:], geometry)
+    if form == "winograd":
         return winograd.convolve(x, kernels, filter_shape[2:], geometry)
     return convolving.with_kernel(x, kernels[0], geometry, groups)
 

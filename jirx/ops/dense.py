@@ -17,7 +17,7 @@ from jirx.ops.sliding import Geometry, along_joined_rows, as_kernel, taps, xla_c
 _LARGEST_PATCHES = 1 << 22
 
 
-def is_a_product(filter_shape: Ints, pixels: float) -> bool:
+def is_a_product(filter_shape: Ints, pixels: int) -> bool:
     """Whether so few pixels come out that copying their patches costs less than moving the filter."""
     return math.prod(filter_shape[2:]) == 1 or (
         pixels <= filter_shape[0] and math.prod(filter_shape[2:]) <= 25
@@ -31,7 +31,7 @@ def with_filter(x: Tensor, filter: Tensor, geometry: Geometry) -> Tensor:
         return xla_convolution(x, as_kernel(filter), geometry)
     pixels = len(x) * math.prod(geometry.output_sizes(x.shape[1:-1], window))
     if is_a_product(filter.shape, pixels):
-        return _by_patches(x, filter, geometry)
+        return with_matrix(x, lax.collapse(filter, 1), window, geometry, as_stored=True)
     kernel = as_kernel(filter)
     # Mixing the kernel in each call pays only if many pixels use it.
     is_reused = pixels >= 3 * max(filter.shape[:2])
@@ -69,20 +69,22 @@ def _by_taps(x: Tensor, kernel: Tensor, geometry: Geometry) -> Tensor:
     return functools.reduce(lax.add, (tap[..., i * outputs : (i + 1) * outputs] for i, tap in seen))
 
 
-def _by_patches(x: Tensor, filter: Tensor, geometry: Geometry) -> Tensor:
-    """One matrix product, which reads the filter as it is stored."""
-    patches = _patches(geometry.padded(x), filter.shape[2:], geometry)
-    sizes, window = patches.shape[: x.ndim - 1], range(x.ndim - 1, patches.ndim - 1)
-    rows = patches.transpose(*range(x.ndim - 1), -1, *window).reshape(math.prod(sizes), -1)
-    return lax.dot_general(rows, lax.collapse(filter, 1), (((1,), (1,)), ((), ()))).reshape(
-        *sizes, len(filter)
+def with_matrix(
+    x: Tensor, matrix: Tensor, window: Ints, geometry: Geometry, as_stored: bool = False
+) -> Tensor:
+    """One product with `[outputs, window * channels]`, or with a filter flattened `as_stored`."""
+    patches = _patches(geometry.padded(x), window, geometry)
+    sizes = patches.shape[: x.ndim - 1]
+    rows = (jnp.moveaxis(patches, -1, len(sizes)) if as_stored else patches).reshape(
+        math.prod(sizes), matrix.shape[1]
     )
+    return lax.dot_general(rows, matrix, (((1,), (1,)), ((), ()))).reshape(*sizes, len(matrix))
 
 
 def _patches(x: Tensor, window: Ints, geometry: Geometry) -> Tensor:
     """What each window sees of a padded `x`, as `[batch, *positions, *window, channels]`."""
-    rank, channels = len(window), x.shape[-1]
-    for axis in reversed(range(rank)):
+    channels = x.shape[-1]
+    for axis in reversed(range(len(window))):
         x = _stacked(x, axis, window, geometry)
     return x.reshape(*x.shape[:-1], *window, channels)
 

@@ -63,8 +63,10 @@ def convolve(x: Tensor, kernels: Sequence[Tensor], window: Ints, geometry: Geome
     """Convolves channels-last images, given the `mixed_kernels` of a kernel that `suits`."""
     height, width = geometry.output_sizes(x.shape[1:3], window)
     tile = SPAN + 1 - window[0]
-    count, ((top, bottom, _), sides) = -(-height // tile), geometry.gaps
-    x = geometry._replace(gaps=((top, bottom + count * tile - height, 0), sides)).padded(x)
+    count, ((top, bottom, _), (left, right, _)) = -(-height // tile), geometry.gaps
+    # Once the rows are joined, the zeros before one also follow the one before it.
+    right -= max(min(left, right, (window[1] - 1) * geometry.dilations[1]), 0)
+    x = geometry._replace(gaps=((top, bottom + count * tile - height, 0), (left, right, 0))).padded(x)
     rows = [lax.slice_in_dim(x, i, i + (count - 1) * tile + 1, tile, axis=1) for i in range(SPAN)]
     products = (
         along_joined_rows(mixed, kernel, 1, geometry.dilations[1])

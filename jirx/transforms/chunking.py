@@ -28,6 +28,8 @@ _LARGEST_TENSOR = 10 << 20
 # A batch of fewer bytes is done before a thread has started.
 _SMALLEST_BATCH = 320 << 10
 _CORES = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+# It starts no thread until it gets work.
+_THREADS = concurrent.futures.ThreadPoolExecutor(_CORES, "jirx")
 
 
 @dataclasses.dataclass
@@ -98,9 +100,11 @@ def _on_threads(run: Callable[[Any], list[Any]], x: Any, plan: _Plan) -> list[An
     # Otherwise every thread would compile.
     parts = [] if plan.is_compiled else [finish(0)]
     plan.is_compiled = True
-    with concurrent.futures.ThreadPoolExecutor(_CORES) as threads:
-        parts += threads.map(finish, starts[len(parts) :])
-    return [namespace(*pieces).concatenate(pieces) for pieces in zip(*parts, strict=True)]
+    try:
+        others = _THREADS.map(finish, starts[len(parts) :])
+    except RuntimeError:  # Python closes every pool when the main thread ends, though others may run on.
+        others = map(finish, starts[len(parts) :])
+    return [namespace(*pieces).concatenate(pieces) for pieces in zip(*parts, *others, strict=True)]
 
 
 def _in_a_loop(run: Callable[[Any], list[Any]], x: Any, plan: _Plan) -> list[Any]:

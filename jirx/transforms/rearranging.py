@@ -37,14 +37,22 @@ def rearrange_weights(program: ir.Program) -> ir.Program:
 
 def _with_kernels(op: ir.Op, graph: Graph) -> ir.Value | None:
     filter, sizes = op["filter"], op.result.shape[1:-1] if op.result.shape else (None,)
-    # The batch is not known yet. This takes it to be a few samples.
-    pixels = math.inf if None in sizes else 4 * math.prod(sizes)  # type: ignore[arg-type]
-    if op["groups"] == 1 and dense.is_a_product(filter.shape, pixels):
+    if op["groups"] > 1:
+        form = "kernel"
+    elif math.prod(filter.shape[2:]) == 1:
         return None
-    is_mixed = op["groups"] == 1 and winograd.suits(
-        filter.shape, filter.dtype, op["strides"], op["dilations"]
-    )
-    kernels = tuple(ir.Value(None) for _ in range(winograd.SPAN if is_mixed else 1))
-    graph.add("prepared_filter", {"filter": filter, "for_winograd": is_mixed}, (kernels,))
-    others = {name: x for name, x in op.arguments.items() if name != "filter"}
-    return graph.emit("prepared_conv", op.result.type, kernels=kernels, filter_shape=filter.shape, **others)
+    # The batch is not known yet. This takes it to be a few samples.
+    elif None not in sizes and dense.is_a_product(filter.shape, 4 * math.prod(sizes)):  # type: ignore[arg-type]
+        form = "matrix"
+    else:
+        form = (
+            "winograd"
+            if winograd.suits(filter.shape, filter.dtype, op["strides"], op["dilations"])
+            else "kernel"
+        )
+    kernels = tuple(ir.Value(None) for _ in range(winograd.SPAN if form == "winograd" else 1))
+    graph.add("prepared_filter", {"filter": filter, "form": form}, (kernels,))
+    others = {name: x for name, x in op.arguments.items() if name != "filter"} | {
+        "filter_shape": filter.shape
+    }
+    return graph.emit("prepared_conv", op.result.type, kernels=kernels, form=form, **others)

@@ -76,6 +76,7 @@ class ConvolutionTest(PaddleTestCase):
         ("planes", 0, (1, 3, 190, 181), (16, 3, 3, 3), {"stride": 2, "padding": [1, 0, 1, 1]}),
         ("one_plane", 0, (1, 1, 181, 190), (8, 1, 5, 2), {"dilation": 2}),
         ("patches", 0, (1, 3, 6, 5), (40, 3, 3, 2), {"dilation": (2, 1), "stride": (1, 2), "padding": 1}),
+        ("few_patches", 0, (1, 3, 4, 5), (40, 3, 3, 2), {"stride": 2, "padding": 1}),
         ("patches_in_3d", 0, (1, 2, 3, 3, 4), (50, 2, 2, 3, 2), {"padding": (0, 1, 0)}),
         ("taps", 0, (2, 20, 7, 6), (2, 20, 3, 2), {"dilation": (1, 2), "padding": [1, 0, 2, 1]}),
         ("rows", 1, (2, 3, 23, 20), (20, 3, 7, 5), {"stride": (2, 3), "padding": [3, 2, 0, 2]}),

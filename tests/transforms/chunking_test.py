@@ -1,3 +1,4 @@
+import concurrent.futures
 from unittest import mock
 
 import jax
@@ -63,6 +64,11 @@ class ChunkingTest(PaddleTestCase):
             model(x)
         with self.assertRaisesRegex(jirx.InputError, "divide"):
             jirx.raise_fault(jax.jit(jirx.with_fault(model))(x)[1])
+
+    def test_a_thread_may_call_after_the_main_one_has_ended(self):
+        with concurrent.futures.ThreadPoolExecutor() as closed:
+            self.enter_context(mock.patch.object(chunking, "_THREADS", closed))
+        self.assert_keeps_numbers(jirx.build(ops.tanh, x=TensorType(SHAPE)))
 
     def test_gradient(self):
         model, x = jirx.build(ops.tanh, x=TensorType(SHAPE)), self.normal(*SHAPE)
