@@ -19,9 +19,8 @@ _LARGEST_PATCHES = 1 << 22
 
 def is_a_product(filter_shape: Ints, pixels: int) -> bool:
     """Whether so few pixels come out that copying their patches costs less than moving the filter."""
-    return math.prod(filter_shape[2:]) == 1 or (
-        pixels <= filter_shape[0] and math.prod(filter_shape[2:]) <= 25
-    )
+    count = math.prod(filter_shape[2:])
+    return count == 1 or (count <= 25 and pixels <= filter_shape[0])
 
 
 def with_filter(x: Tensor, filter: Tensor, geometry: Geometry) -> Tensor:
@@ -75,9 +74,8 @@ def with_matrix(
     """One product with `[outputs, window * channels]`, or with a filter flattened `as_stored`."""
     patches = _patches(geometry.padded(x), window, geometry)
     sizes = patches.shape[: x.ndim - 1]
-    rows = (jnp.moveaxis(patches, -1, len(sizes)) if as_stored else patches).reshape(
-        math.prod(sizes), matrix.shape[1]
-    )
+    patches = jnp.moveaxis(patches, -1, len(sizes)) if as_stored else patches
+    rows = patches.reshape(math.prod(sizes), matrix.shape[1])
     return lax.dot_general(rows, matrix, (((1,), (1,)), ((), ()))).reshape(*sizes, len(matrix))
 
 
@@ -105,9 +103,9 @@ def _by_rows(x: Tensor, kernel: Tensor, geometry: Geometry) -> Tensor:
 
 
 def filter_gradient(x: Tensor, cotangent: Tensor, window: Ints, geometry: Geometry) -> Tensor:
-    """A matrix product for each band of rows. As XLA's convolution it takes up to five times longer."""
+    """A matrix product for each band of rows. XLA's own convolution is several times slower at this."""
     padded, height, outputs = geometry.padded(after(x, cotangent)), cotangent.shape[1], cotangent.shape[-1]
-    columns = math.prod(window) * x.shape[-1]
+    columns, wide = math.prod(window) * x.shape[-1], jnp.promote_types(x.dtype, np.float32)
     most = _LARGEST_PATCHES // (math.prod(cotangent.shape[:-1]) // height * columns)
     band = max(rows for rows in range(1, max(most, 1) + 1) if height % rows == 0)
     reach = (band - 1) * geometry.strides[0] + (window[0] - 1) * geometry.dilations[0] + 1
@@ -118,9 +116,9 @@ def filter_gradient(x: Tensor, cotangent: Tensor, window: Ints, geometry: Geomet
         patches = _patches(seen, window, geometry).reshape(-1, columns)
         return lax.dot_general(weights, patches, (((0,), (0,)), ((), ())), preferred_element_type=wide)
 
-    wide = jnp.promote_types(x.dtype, np.float32)
-    zeros = jnp.zeros_like(x, wide, (outputs, columns))
-    total = (
-        of_band(0) if band == height else lax.fori_loop(0, height // band, lambda i, y: y + of_band(i), zeros)
-    )
+    if band == height:
+        total = of_band(0)
+    else:
+        zeros = jnp.zeros_like(x, wide, (outputs, columns))
+        total = lax.fori_loop(0, height // band, lambda index, total: total + of_band(index), zeros)
     return jnp.moveaxis(total.reshape(outputs, *window, x.shape[-1]), -1, 1).astype(x.dtype)

@@ -11,11 +11,12 @@ from collections.abc import Iterable, Sequence
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
 from jirx.ops.parameters import Ints, Tensor
-from jirx.ops.sliding import Geometry, along_joined_rows
+from jirx.ops.sliding import Geometry, along_joined_rows, xla_convolution
 
 # With these points, and infinity, the result rounds like a direct convolution.
 _POINTS = (0, 0.75, -0.75, 1.5, -1.5)
@@ -61,6 +62,11 @@ def mixed_kernels(kernel: Tensor) -> list[Tensor]:
 @functools.partial(jax.jit, static_argnums=(2, 3))
 def convolve(x: Tensor, kernels: Sequence[Tensor], window: Ints, geometry: Geometry) -> Tensor:
     """Convolves channels-last images, given the `mixed_kernels` of a kernel that `suits`."""
+    if not isinstance(x.shape[1] * x.shape[2], int):
+        # Symbolic sizes cannot be cut into tiles, so this undoes the mixing.
+        return xla_convolution(
+            x, jnp.stack(_mixtures(np.linalg.pinv(_evaluation(window[0])), kernels)), geometry
+        )
     height, width = geometry.output_sizes(x.shape[1:3], window)
     tile = SPAN + 1 - window[0]
     count, ((top, bottom, _), (left, right, _)) = -(-height // tile), geometry.gaps
@@ -72,7 +78,6 @@ def convolve(x: Tensor, kernels: Sequence[Tensor], window: Ints, geometry: Geome
         along_joined_rows(mixed, kernel, 1, geometry.dilations[1])
         for mixed, kernel in zip(_mixtures(np.linalg.inv(_evaluation(SPAN)).T, rows), kernels, strict=True)
     )
-    y = _mixture(
-        _evaluation(tile).astype(x.dtype)[..., None, None], (p[:, :, None, :width] for p in products)
-    )
+    factors = _evaluation(tile).astype(x.dtype)[..., None, None]
+    y = _mixture(factors, (product[:, :, None, :width] for product in products))
     return lax.collapse(y, 1, 3)[:, :height]

@@ -8,11 +8,13 @@ small layer badly, so a direct call runs several chunks at once.
 import concurrent.futures
 import dataclasses
 import functools
+import math
 import os
 from collections.abc import Callable
 from typing import Any
 
 import jax
+import numpy as np
 from jax import lax
 
 from jirx import ir
@@ -77,7 +79,7 @@ def _is_large(x: Any) -> bool:
 
 
 def _chunk_size(program: ir.Program, weights: list[Any], x: Any, threads: int) -> int:
-    """Returns the most samples that divide the batch, keep every tensor small and leave no thread idle."""
+    """Returns a number of samples that keeps every tensor small, and gives the threads equal work."""
     values = (value for op in fixed_and_rest(program)[1] for value in ir.values_in(op.results[:1]))
     fetches = (ir.Op("fetch", {"name": str(i), "x": value}) for i, value in enumerate(values))
     every_value = Lowered(ir.Program((*(op for op in program.ops if op.name != "fetch"), *fetches)))
@@ -86,8 +88,20 @@ def _chunk_size(program: ir.Program, weights: list[Any], x: Any, threads: int) -
         tensors = jax.eval_shape(lambda sample: every_value.run(weights, [sample], None)[0], sample)
     except InputError:
         return len(x)  # The program has the size of the batch written into it, or the input is bad.
-    most = min(_LARGEST_TENSOR // max(y.size * y.dtype.itemsize for y in tensors), len(x) // threads)
-    return max(size for size in range(1, max(most, 1) + 1) if len(x) % size == 0)
+    most = max(_LARGEST_TENSOR // max(y.size * y.dtype.itemsize for y in tensors), 1)
+    threads = min(threads, 2 * x.size * x.dtype.itemsize // _SMALLEST_BATCH)
+    rounds = math.ceil(len(x) / (most * threads))
+    return math.ceil(len(x) / (rounds * threads))
+
+
+def _starts(batch: int, size: int) -> np.ndarray:
+    """The last chunk overlaps the one before it, so that all share their compiled code."""
+    return np.minimum(np.arange(0, batch, size, dtype=np.int32), batch - size)
+
+
+def _joined(head: Any, last: Any, batch: int, size: int) -> Any:
+    """Joins the results of the chunks, without the rows of the last that are repeats."""
+    return namespace(last).concatenate([*head, last[-batch % size * len(last) // size :]])
 
 
 def _on_threads(run: Callable[[Any], list[Any]], x: Any, plan: _Plan) -> list[Any]:
@@ -96,7 +110,7 @@ def _on_threads(run: Callable[[Any], list[Any]], x: Any, plan: _Plan) -> list[An
     def finish(start: int) -> list[Any]:
         return jax.block_until_ready(run(x[start : start + plan.size]))
 
-    starts = range(0, len(x), plan.size)
+    starts = _starts(len(x), plan.size).tolist()
     # Otherwise every thread would compile.
     parts = [] if plan.is_compiled else [finish(0)]
     plan.is_compiled = True
@@ -104,13 +118,14 @@ def _on_threads(run: Callable[[Any], list[Any]], x: Any, plan: _Plan) -> list[An
         others = _THREADS.map(finish, starts[len(parts) :])
     except RuntimeError:  # Python closes every pool when the main thread ends, though others may run on.
         others = map(finish, starts[len(parts) :])
-    return [namespace(*pieces).concatenate(pieces) for pieces in zip(*parts, *others, strict=True)]
+    return [_joined(head, last, len(x), plan.size) for *head, last in zip(*parts, *others, strict=True)]
 
 
 def _in_a_loop(run: Callable[[Any], list[Any]], x: Any, plan: _Plan) -> list[Any]:
-    def with_code(chunk: jax.Array) -> Any:
+    def with_code(start: jax.Array) -> Any:
         with faults.collecting() as collector:
-            return run(chunk), collector.code
+            return run(lax.dynamic_slice_in_dim(x, start, plan.size)), collector.code
 
-    results, codes = lax.map(with_code, x.reshape(-1, plan.size, *x.shape[1:]))
-    return faults.settle(None if codes is None else codes.max(), [lax.collapse(y, 0, 2) for y in results])
+    stacks, codes = lax.map(with_code, _starts(len(x), plan.size))
+    results = [_joined([lax.collapse(y[:-1], 0, 2)], y[-1], len(x), plan.size) for y in stacks]
+    return faults.settle(None if codes is None else codes.max(), results)

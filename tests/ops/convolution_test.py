@@ -102,6 +102,16 @@ class ConvolutionTest(PaddleTestCase):
         model = jirx.load(export_layer(layer, [(None, *image[1:])], self.folder()))
         self.assert_close(model(x), layer(paddle.to_tensor(x)))
 
+    def test_a_prepared_filter_takes_symbolic_sizes_and_an_empty_batch(self):
+        def residual(x):
+            return x + ops.conv2d(x, jirx.parameter("w", w.shape, init=w), paddings=(1, 1))
+
+        x, w = self.normal(2, 32, 7, 5), self.normal(32, 32, 3, 3)
+        model = jirx.build(residual, x=jirx.TensorType((None, 32, None, None)))
+        type = jax.ShapeDtypeStruct(jax.export.symbolic_shape("b, 32, h, w"), x.dtype)
+        self.assert_close(jax.export.export(jax.jit(model))(type).call(x), model(x))
+        self.assertEqual(model(x[:0]).shape, (0, 32, 7, 5))
+
     def test_winograd_keeps_a_nan_near_its_place(self):
         x, w = self.normal(2, 32, 16, 12), self.normal(32, 32, 3, 3)
         x[0, 0, 5, 11] = np.nan
