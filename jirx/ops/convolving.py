@@ -38,6 +38,9 @@ def with_kernel(x: Tensor, kernel: Tensor, geometry: Geometry, groups: int) -> T
     *window, per_group, outputs = kernel.shape
     if groups == 1 and _is_tuned_for(x):
         return dense.with_kernel(x, kernel, geometry)
+    is_wide = per_group > _NARROW_GROUP // 2 and not geometry.is_spread
+    if is_wide and _is_tuned_for(x) and dense.samples_at_once(x, tuple(window), geometry):
+        return dense.by_groups(x, kernel, geometry, groups)
     if groups == 1 or jax.default_backend() != "cpu" or math.prod(window) * per_group > _MOST_TAPS:
         return xla_convolution(x, kernel, geometry, groups)
     if per_group > 1:

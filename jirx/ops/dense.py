@@ -1,8 +1,9 @@
-"""Convolutions of one group on the CPU. The bounds between the ways to run them are measured."""
+"""Convolutions that mix channels, on the CPU. The bounds between the ways to run them are measured."""
 
 import functools
 import math
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
@@ -77,6 +78,24 @@ def with_matrix(
     patches = jnp.moveaxis(patches, -1, len(sizes)) if as_stored else patches
     rows = patches.reshape(math.prod(sizes), matrix.shape[1])
     return lax.dot_general(rows, matrix, (((1,), (1,)), ((), ()))).reshape(*sizes, len(matrix))
+
+
+def samples_at_once(x: Tensor, window: Ints, geometry: Geometry) -> int:
+    """For how many samples `by_groups` can afford to copy the patches."""
+    size = math.prod(geometry.output_sizes(x.shape[1:-1], window)) * math.prod(window) * x.shape[-1]
+    return 2 * _LARGEST_PATCHES // size if math.prod(window) <= 25 else 0
+
+
+def by_groups(x: Tensor, kernel: Tensor, geometry: Geometry, groups: int) -> Tensor:
+    """A grouped convolution as a batch of matrix products, for an `x` with some `samples_at_once`."""
+    if samples_at_once(x, kernel.shape[:-2], geometry) < len(x):
+        one = jax.checkpoint(lambda sample: by_groups(sample[None], kernel, geometry, groups)[0])
+        return lax.map(one, x)
+    apart = lax.collapse(jnp.moveaxis(x.reshape(*x.shape[:-1], groups, -1), -2, 0), 0, 2)
+    patches = _patches(geometry.padded(apart), kernel.shape[:-2], geometry)
+    matrices = kernel.reshape(-1, groups, kernel.shape[-1] // groups).swapaxes(0, 1)
+    products = patches.reshape(groups, -1, matrices.shape[1]) @ matrices
+    return products.swapaxes(0, 1).reshape(len(x), *patches.shape[1 : x.ndim - 1], -1)
 
 
 def _patches(x: Tensor, window: Ints, geometry: Geometry) -> Tensor:

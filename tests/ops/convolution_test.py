@@ -118,8 +118,10 @@ class ConvolutionTest(PaddleTestCase):
         spoiled = np.argwhere(np.isnan(ops.conv2d(x, w, paddings=(1, 1))).any(axis=1))
         self.assertEqual((spoiled.min(0).tolist(), spoiled.max(0).tolist()), ([0, 4, 10], [0, 7, 11]))
 
-    def test_many_narrow_groups(self):
-        x, w = self.draw(2, 20, "NCHW"), self.normal(30, 2, 3, 2)
+    @parameterized.parameters((2, 1 << 22), (5, 1 << 22), (5, 2000))
+    def test_many_groups(self, width, largest_patches):
+        self.enter_context(mock.patch.object(dense, "_LARGEST_PATCHES", largest_patches))
+        x, w = self.normal(2, 10 * width, 9, 8), self.normal(30, width, 3, 2)
         settings = {"dilation": (2, 1), "stride": 2, "padding": [1, 0, 2, 1]}
         model = self.check("conv2d", lambda x, w: functional.conv2d(x, w, groups=10, **settings), x, w)
         self.assertNotIn("stablehlo.convolution", jax.jit(model).lower(x, w).as_text())
