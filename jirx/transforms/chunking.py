@@ -90,7 +90,9 @@ def _chunk_size(program: ir.Program, weights: list[Any], x: Any, threads: int) -
         return len(x)  # The program has the size of the batch written into it, or the input is bad.
     most = max(_LARGEST_TENSOR // max(y.size * y.dtype.itemsize for y in tensors), 1)
     threads = min(threads, 2 * x.size * x.dtype.itemsize // _SMALLEST_BATCH)
-    rounds = math.ceil(len(x) / (most * threads))
+    fewest = math.ceil(len(x) / (most * threads))
+    # A few more rounds may leave less of an overlap.
+    rounds = min(range(fewest, 2 * fewest), key=lambda n: n * math.ceil(len(x) / (n * threads)))
     return math.ceil(len(x) / (rounds * threads))
 
 

@@ -70,14 +70,15 @@ class ChunkingTest(PaddleTestCase):
             self.enter_context(mock.patch.object(chunking, "_THREADS", closed))
         self.assert_keeps_numbers(jirx.build(ops.tanh, x=TensorType(SHAPE)))
 
-    @parameterized.parameters(3, 7)
+    @parameterized.parameters(7, 11)
     def test_an_odd_batch_with_several_rows_for_each_sample(self, batch):
+        self.enter_context(mock.patch.object(chunking, "_LARGEST_TENSOR", 4 * 4 * 6 * 4 * 5))
         model = jirx.build(lambda x: ops.reshape(ops.tanh(x), [-1, 20]), x=TensorType((None, *SHAPE[1:])))
         x = self.normal(batch, *SHAPE[1:])
         for call in (model, jax.jit(model)):
             self.assert_close(call(x), np.tanh(x).reshape(-1, 20))
         self.assert_close(jax.grad(lambda x: model(x).sum())(x), 1 - np.tanh(x) ** 2)
-        self.assertIn("f32[2,6,4,5] = tanh", str(jax.make_jaxpr(model)(x)))
+        self.assertIn("f32[4,6,4,5] = tanh", str(jax.make_jaxpr(model)(x)))
 
     def test_windows_and_attention_run_in_chunks(self):
         def attend(x):
