@@ -15,7 +15,7 @@ from jirx.model import Model, on_device
 from jirx.transforms import optimize, to_jax
 from jirx.transforms.boundary import bind_inputs
 from jirx.transforms.interpreter import static_demand
-from jirx.transforms.preparing import Preparation
+from jirx.transforms.pipeline import for_fixed_weights
 from jirx.transforms.staging import StagedBlock
 
 # Each stretch is compiled by itself, and a longer table would say no more.
@@ -37,7 +37,7 @@ def time_layers(
     model: Model, inputs: Mapping[str, Any], key: jax.Array, repeat: int, step: Step
 ) -> list[dict[str, Any]]:
     """Runs the optimized program in stretches. XLA cannot fuse across them, so their sum is a little high."""
-    preparation = Preparation(to_jax(optimize(model.program)).program)
+    preparation, _ = for_fixed_weights(to_jax(optimize(model.program)).program)
     program, rows = preparation.main, []
     ops = [op for op in program.ops if op.name not in ir.BOUNDARY_OPS]
     stretches, demand = _stretches(ops), static_demand(ops)

@@ -87,16 +87,13 @@ class _Expressions:
 
 
 class Bucket:
-    """A program, traced for all inputs whose open axes have sizes in some ranges.
+    """A program, traced for all inputs whose open axes have sizes in some ranges. Not every program can be.
 
     Args:
       program: What to run.
       weights: The arrays of its parameters.
       inputs: Arrays with the dtypes, and the other sizes, of those to come.
       ranges: For each axis that varies, its sizes. Inputs that leave that axis open have one size on it.
-
-    Raises:
-      JirxError: Some op cannot run this way.
     """
 
     def __init__(

@@ -9,7 +9,6 @@ from typing import Any
 import jax
 
 from jirx import ir
-from jirx.errors import JirxError
 from jirx.ops.static import as_results, is_direct_call
 from jirx.transforms.boundary import pack_outputs
 from jirx.transforms.buckets import Bucket, Range
@@ -108,7 +107,8 @@ class Sharing(Chunked):
             ranges = {axis: _range(n, step) for axis, n in sizes.items()}
             if (key := (kind, tuple(ranges.values()))) not in self._buckets:
                 bucket = None
-                with contextlib.suppress(JirxError):
+                # Whatever stops a trace with symbolic sizes, the size's own code works or raises properly.
+                with contextlib.suppress(Exception):
                     bucket = Bucket(self.program, weights, inputs, ranges)
                 # A new dict, because another thread may be reading the old one.
                 self._buckets = dict([*self._buckets.items(), (key, bucket)][-COMPILED_SHAPES:])
