@@ -18,9 +18,10 @@ from jirx.model import Compiled, Model
 from jirx.ops.static import WIDE_DTYPES
 from jirx.transforms.boundary import bind_inputs
 from jirx.transforms.cleanup import for_training
+from jirx.transforms.explicit import retyped
 from jirx.transforms.lowering import Lowered
 from jirx.transforms.rewriting import eliminate_dead_code
-from jirx.transforms.sharding.lowering import ShardedLowered, explicit_form, retyped
+from jirx.transforms.sharding.lowering import ShardedLowered, explicit_form
 from jirx.transforms.sharding.plan import Plan, make_plan
 from jirx.transforms.sharding.report import Report, make_report
 

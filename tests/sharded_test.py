@@ -199,6 +199,27 @@ class TrainingTest(PaddleTestCase):
             self.assert_close(sharded(x) + x - x, expected)
         self.assertEqual(placements(found["up.w"]), layout("-,y"))
 
+    @parameterized.parameters(*NETWORKS)
+    def test_a_plain_model_takes_a_batch_on_explicit_axes(self, name):
+        (model, x), mesh = network(name), grid(AxisType.Explicit)
+
+        @jax.jit
+        def step(params, x):
+            def loss_of(params):
+                y, state = model.apply(params, model.state, x, key=jax.random.key(0), training=True)
+                return (y * y).mean(), (y, state)
+
+            return jax.grad(loss_of, has_aux=True)(params)
+
+        wanted, expected = step(model.params, x), model(x)
+        x = jax.device_put(x, jax.NamedSharding(mesh, P("x")))
+        self.assert_close(y := model(x), expected)
+        self.assertEqual(placements(y), layout("x"))
+        jax.tree.map(self.assert_close, step(model.params, x), wanted)
+        with jax.set_mesh(mesh):
+            jax.tree.map(self.assert_close, found := step(jax.device_put(model.params, P()), x), wanted)
+        self.assertEqual(placements(found[1][0]), layout("x"))
+
 
 class InferenceTest(PaddleTestCase):
     @parameterized.parameters(*NETWORKS)

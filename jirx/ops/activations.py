@@ -11,13 +11,14 @@ from jirx.ops.arithmetic import clamped
 from jirx.ops.operands import axis_of, floating, widened
 from jirx.ops.parameters import Key, Tensor
 from jirx.ops.registry import op, require_key
+from jirx.ops.scheduling import rectified
 from jirx.ops.spellings import Legacy
 
 
 @op
 def relu(x: Tensor) -> Tensor:
     """Returns `x` where it is positive, and 0 elsewhere. As in Paddle, that includes NaN."""
-    return jnp.where(x > 0, x, 0)
+    return rectified(x)
 
 
 @op

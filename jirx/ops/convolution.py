@@ -8,7 +8,7 @@ from jirx.errors import InputError
 from jirx.ops import convolving, dense, winograd
 from jirx.ops.parameters import Ints, Tensor, Tensors
 from jirx.ops.registry import op
-from jirx.ops.sliding import Geometry, as_kernel
+from jirx.ops.sliding import Geometry, as_kernel, as_matrix
 from jirx.ops.spellings import Legacy
 from jirx.ops.windows import explicit_padding
 
@@ -54,7 +54,7 @@ def conv_channels_last(
 def prepared_filter(filter: Tensor, form: str) -> list[Tensor]:
     """Rearranges a filter for `prepared_conv`, into a "kernel", a "matrix", or six "winograd" kernels."""
     if form == "matrix":
-        return [filter.transpose(0, *range(2, filter.ndim), 1).reshape(len(filter), -1)]
+        return [as_matrix(filter)]
     return winograd.mixed_kernels(as_kernel(filter)) if form == "winograd" else [as_kernel(filter)]
 
 

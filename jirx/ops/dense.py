@@ -11,8 +11,8 @@ from jax import lax
 from jirx.ops import winograd
 from jirx.ops.depthwise import shifted_sum
 from jirx.ops.parameters import Ints, Tensor
-from jirx.ops.scheduling import after, stored
-from jirx.ops.sliding import Geometry, along_joined_rows, as_kernel, taps, xla_convolution
+from jirx.ops.scheduling import stored
+from jirx.ops.sliding import Geometry, along_joined_rows, as_kernel, as_matrix, taps, xla_convolution
 
 # The most elements to copy into patches at a time.
 _LARGEST_PATCHES = 1 << 22
@@ -80,10 +80,23 @@ def with_matrix(
     return lax.dot_general(rows, matrix, (((1,), (1,)), ((), ()))).reshape(*sizes, len(matrix))
 
 
+def _patch_elements(x: Tensor, window: Ints, geometry: Geometry) -> int:
+    """The size of the patches of one sample."""
+    return math.prod(geometry.output_sizes(x.shape[1:-1], window)) * math.prod(window) * x.shape[-1]
+
+
+def has_few_patches(x: Tensor, filter: Tensor, geometry: Geometry) -> bool:
+    return len(x) * _patch_elements(x, filter.shape[2:], geometry) <= _LARGEST_PATCHES
+
+
+def by_patches(x: Tensor, filter: Tensor, geometry: Geometry) -> Tensor:
+    """Convolves in one product, for an `x` that `has_few_patches`."""
+    return with_matrix(x, as_matrix(filter), filter.shape[2:], geometry)
+
+
 def samples_at_once(x: Tensor, window: Ints, geometry: Geometry) -> int:
     """For how many samples `by_groups` can afford to copy the patches."""
-    size = math.prod(geometry.output_sizes(x.shape[1:-1], window)) * math.prod(window) * x.shape[-1]
-    return 2 * _LARGEST_PATCHES // size if math.prod(window) <= 25 else 0
+    return 2 * _LARGEST_PATCHES // _patch_elements(x, window, geometry) if math.prod(window) <= 25 else 0
 
 
 def by_groups(x: Tensor, kernel: Tensor, geometry: Geometry, groups: int) -> Tensor:
@@ -121,9 +134,10 @@ def _by_rows(x: Tensor, kernel: Tensor, geometry: Geometry) -> Tensor:
     return y[:, :, : geometry.output_sizes(x.shape[1:3], window)[1]]
 
 
-def filter_gradient(x: Tensor, cotangent: Tensor, window: Ints, geometry: Geometry) -> Tensor:
+def filter_gradient(x: Tensor, filter: Tensor, cotangent: Tensor, geometry: Geometry) -> Tensor:
     """A matrix product for each band of rows. XLA's own convolution is several times slower at this."""
-    padded, height, outputs = geometry.padded(after(x, cotangent)), cotangent.shape[1], cotangent.shape[-1]
+    padded, height = geometry.padded(x), cotangent.shape[1]
+    outputs, window = len(filter), filter.shape[2:]
     columns, wide = math.prod(window) * x.shape[-1], jnp.promote_types(x.dtype, np.float32)
     most = _LARGEST_PATCHES // (math.prod(cotangent.shape[:-1]) // height * columns)
     band = max(rows for rows in range(1, max(most, 1) + 1) if height % rows == 0)

@@ -1,6 +1,5 @@
 """Normalization over the batch, a layer, groups of channels, or neighbouring channels."""
 
-import functools
 import math
 from typing import Any
 
@@ -10,28 +9,28 @@ import numpy as np
 from jax import lax
 
 from jirx.errors import InputError
-from jirx.ops import pooling_windows
+from jirx.ops import batch_statistics, pooling_windows
 from jirx.ops.data_formats import channel_axis, per_channel, require_rank
 from jirx.ops.operands import widened
-from jirx.ops.parameters import Ints, Scalar, Tensor
+from jirx.ops.parameters import Scalar, Tensor
 from jirx.ops.registry import op
 from jirx.ops.spellings import Legacy
 
 
-@functools.partial(jax.custom_jvp, nondiff_argnums=(1,))
-def _moments(x: Tensor, axes: Ints) -> tuple[Tensor, Tensor]:
-    """Returns the mean and the biased variance. The axes are kept."""
-    mean = x.mean(axes, keepdims=True)
-    return mean, lax.square(x - mean).mean(axes, keepdims=True)
+@jax.custom_jvp
+def _moments(x: Tensor) -> tuple[Tensor, Tensor]:
+    """Returns the mean and the biased variance along the last axis, which is kept."""
+    mean = x.mean(-1, keepdims=True)
+    return mean, lax.square(x - mean).mean(-1, keepdims=True)
 
 
 @_moments.defjvp
-def _moments_jvp(axes: Ints, primals: Any, tangents: Any) -> tuple[Any, Any]:
+def _moments_jvp(primals: Any, tangents: Any) -> tuple[Any, Any]:
     (x,), (dot,) = primals, tangents
-    mean, variance = _moments(x, axes)
+    mean, variance = _moments(x)
     # With `x - mean` here, XLA would keep that whole tensor from the forward pass for the backward one.
-    variance_dot = -2 * ((mean - x) * dot).mean(axes, keepdims=True)
-    return (mean, variance), (dot.mean(axes, keepdims=True), variance_dot)
+    variance_dot = -2 * ((mean - x) * dot).mean(-1, keepdims=True)
+    return (mean, variance), (dot.mean(-1, keepdims=True), variance_dot)
 
 
 def _affine(y: Tensor, scale: Tensor | None, bias: Tensor | None, axis: int) -> Tensor:
@@ -83,25 +82,10 @@ def batch_norm(
         gain = inverse if scale is None else inverse * scale
         y = _affine(wide - per_channel(mean, wide, axis), gain, bias, axis)
         return y.astype(x.dtype), mean, variance, mean, inverse
-    others = tuple(i for i in range(x.ndim) if i != axis)
-    batch_mean, batch_variance = (moment.reshape(x.shape[axis]) for moment in _moments(wide, others))
-    inverse = lax.rsqrt(batch_variance + epsilon)
-    if x.size in (0, x.shape[axis]):
-        # One value for each channel has no spread, so Paddle passes it through.
-        return x, mean, variance, batch_mean, inverse
-    gain = inverse if scale is None else inverse * scale
-    y = _affine(wide, gain, -batch_mean * gain if bias is None else bias - batch_mean * gain, axis)
-
-    def updated(running: Tensor, batch: Tensor) -> Tensor:
-        return (running * momentum + lax.stop_gradient(batch) * (1 - momentum)).astype(running.dtype)
-
-    return (
-        y.astype(x.dtype),
-        updated(mean, batch_mean),
-        updated(variance, batch_variance),
-        batch_mean,
-        inverse,
-    )
+    scale = jnp.ones(x.shape[axis], wide.dtype) if scale is None else scale.astype(wide.dtype)
+    bias = jnp.zeros_like(scale) if bias is None else bias.astype(wide.dtype)
+    y, *statistics = batch_statistics.normalize(wide, (mean, variance), scale, bias, momentum, epsilon, axis)
+    return y.astype(x.dtype), *statistics
 
 
 # Under `jax.jit` the statistics of a sharded batch are those of the whole batch, so no more is needed.
@@ -128,7 +112,7 @@ def layer_norm(
         raise InputError(f"begin_norm_axis {begin_norm_axis} is out of range for shape {x.shape}")
     outer, inner = x.shape[:begin_norm_axis], x.shape[begin_norm_axis:]
     rows = widened(x).reshape(*outer, math.prod(inner))
-    mean, variance = _moments(rows, (len(outer),))
+    mean, variance = _moments(rows)
     y = _affine((rows - mean) * lax.rsqrt(variance + epsilon), scale, bias, len(outer))
     return y.reshape(x.shape).astype(x.dtype), mean.reshape(outer), variance.reshape(outer)
 

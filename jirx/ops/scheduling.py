@@ -1,4 +1,7 @@
-"""Identities that steer XLA on the CPU, which drops `optimization_barrier` before it fuses and schedules."""
+"""Spellings that steer XLA on the CPU, which drops `optimization_barrier` before it fuses and schedules."""
+
+import functools
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -28,3 +31,26 @@ def after(x: Tensor, other: Tensor) -> Tensor:
     corner = lax.stop_gradient(other[(slice(None), *[slice(1)] * (other.ndim - 1))])
     always = lax.bitcast_convert_type(corner.astype("float32"), "uint32") | 1 != 0
     return jnp.where(always, x, 0)
+
+
+@jax.jit
+def rectified(x: Tensor) -> Tensor:
+    """Returns `x` where it is positive and 0 elsewhere, in a way that `after` can have computed again."""
+    return _rectified(x, False) if x.dtype == "float32" else jnp.where(x > 0, x, 0)
+
+
+@functools.partial(jax.custom_jvp, nondiff_argnums=(1,))
+def _rectified(x: Tensor, is_repeatable: bool) -> Tensor:
+    if not is_repeatable:
+        return jnp.where(x > 0, x, 0)
+    # XLA repeats only ops that read one tensor, and `where` reads two. As an integer a negative float is
+    # negative, and with this offset a NaN overflows.
+    offset = (1 << 23) - 1
+    bits = lax.bitcast_convert_type(x, "int32") + offset
+    return lax.bitcast_convert_type(jnp.maximum(bits, offset) - offset, x.dtype)
+
+
+@_rectified.defjvp
+def _rectified_jvp(is_repeatable: bool, primals: Any, dots: Any) -> tuple[Tensor, Tensor]:
+    (x,), (dot,) = primals, dots
+    return _rectified(x, jax.default_backend() == "cpu"), lax.select(x > 0, dot, jnp.zeros_like(dot))

@@ -53,6 +53,11 @@ def as_kernel(filter: Tensor) -> Tensor:
     return filter.transpose(*range(2, filter.ndim), 1, 0)
 
 
+def as_matrix(filter: Tensor) -> Tensor:
+    """Turns Paddle's `[outputs, channels, *window]` into `[outputs, window * channels]`, in NumPy or JAX."""
+    return filter.transpose(0, *range(2, filter.ndim), 1).reshape(len(filter), -1)
+
+
 def xla_convolution(x: Tensor, kernel: Tensor, geometry: Geometry, groups: int = 1) -> Tensor:
     """XLA's own convolution, with a kernel of `[*window, channels / groups, outputs]`."""
     spatial = "DHW"[2 - x.ndim :]

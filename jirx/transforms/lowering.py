@@ -8,12 +8,22 @@ import jax
 import numpy as np
 
 from jirx import ir
+from jirx.distributed.placement import Splits
 from jirx.errors import InputError, UnsupportedOpError
 from jirx.ops import faults
 from jirx.ops.registry import unsupported
 from jirx.ops.static import WIDE_DTYPES, as_results, finished, is_direct_call, narrowed
 from jirx.transforms.boundary import bind_inputs, pack_outputs
 from jirx.transforms.control_flow import has_slice_sizes, without_slice_sizes
+from jirx.transforms.explicit import (
+    auto_form,
+    batch_layout,
+    explicit_meshes,
+    layout_of,
+    on_auto_axes,
+    retyped,
+)
+from jirx.transforms.heap import trim_after_compiling
 from jirx.transforms.interpreter import static_demand
 from jirx.transforms.sequences import carry_sequences
 from jirx.transforms.staging import StagedBlock
@@ -30,6 +40,7 @@ class Lowered:
     def __init__(self, program: ir.Program) -> None:
         if missing := unsupported(program):
             raise UnsupportedOpError(missing)
+        trim_after_compiling()
         self.program = program = carry_sequences(program)
         ops = tuple(op for op in program.ops if op.name not in ir.BOUNDARY_OPS)
         args = (*program.parameters.values(), *program.inputs.values())
@@ -68,6 +79,8 @@ class Lowered:
 
     def run(self, weights: list[Any], inputs: list[Any], key: jax.Array | None) -> tuple[Any, dict[str, Any]]:
         """Returns the outputs and the written persistables, given arrays that have been checked."""
+        if meshes := explicit_meshes((*inputs, *weights[:1])):
+            return self._run_for_explicit(meshes[0], auto_form(meshes[0]), weights, inputs, key)
         if not self._is_wide or jax.enable_x64.value:
             results = self._run(weights, inputs, key)
         elif is_direct_call():
@@ -84,6 +97,25 @@ class Lowered:
         return pack_outputs(self.program, results[:count], inputs), dict(
             zip(self.program.updates, results[count:], strict=True)
         )
+
+    def _run_for_explicit(
+        self, outer: Any, auto: Any, weights: list[Any], inputs: list[Any], key: jax.Array | None
+    ) -> tuple[Any, dict[str, Any]]:
+        """Runs on the mesh `auto`, and brings the results back to the Explicit axes of `outer`."""
+        outputs, updates = on_auto_axes(self.run, auto, weights, inputs, key)
+
+        def leave(name: str, output: Any) -> Any:
+            return jax.tree.map(lambda y: retyped(y, outer, self._output_layout(name, y, inputs)), output)
+
+        names, named = list(self.program.outputs), dict(zip(self.program.parameters, weights, strict=True))
+        outputs = leave(names[0], outputs) if len(names) == 1 else tuple(map(leave, names, outputs))
+        return outputs, {n: retyped(x, outer, self._update_layout(n, named)) for n, x in updates.items()}
+
+    def _output_layout(self, name: str, y: Any, inputs: Sequence[Any]) -> Splits:
+        return batch_layout(y, inputs)
+
+    def _update_layout(self, name: str, weights: Arrays) -> Splits:
+        return layout_of(weights.get(name))
 
     def _run(self, weights: Sequence[Any], inputs: Sequence[Any], key: jax.Array | None) -> list[Any]:
         shapes = tuple([x.shape for x in inputs])

@@ -42,6 +42,14 @@ ACTIVATIONS = {
 
 
 class ActivationsTest(PaddleTestCase):
+    def test_relu_has_the_same_value_when_it_is_differentiated(self):
+        edges = np.uint32([0, 1 << 23, 0x7F7FFFFF, 0x7F800000, 0x7F800001, 0x7FC00000, 0x7FFFFFFF])
+        drawn = self.rng.integers(1 << 23, 1 << 31, 1000, np.uint32)
+        x = np.concatenate([edges, drawn, edges | 1 << 31, drawn | 1 << 31]).view("float32")
+        y, slope = jax.jvp(ops.relu, (x,), (np.ones_like(x),))
+        np.testing.assert_array_equal(y, np.where(x > 0, x, 0))
+        np.testing.assert_array_equal(slope, x > 0)
+
     def test_values_and_gradients_at_kinks(self):
         def all_of_them(*copies):
             return [function(x) for function, x in zip(ACTIVATIONS.values(), copies, strict=True)]

@@ -9,7 +9,7 @@ from paddle.nn import functional
 
 import jirx
 from jirx import ops
-from jirx.ops import dense
+from jirx.ops import convolution_gradients, dense
 from tests.reference import PaddleTestCase, export_layer
 
 
@@ -154,17 +154,64 @@ class ConvolutionTest(PaddleTestCase):
         gradient = jax.grad(lambda w, x: (ops.conv2d(x, w) ** 2).sum())
         self.assert_close(jax.vmap(gradient, (None, 0))(w, x), np.stack([gradient(w, one) for one in x]))
 
-    def test_backward_pass_does_not_keep_a_cheap_activation(self):
-        def loss(filters, x):
-            for filter in filters:
-                x = ops.conv2d(
-                    ops.relu6(x * filter[:, 0, 0, 0]), filter, paddings=(1, 1), groups=8, data_format="NHWC"
-                )
+    @parameterized.parameters(("relu", 1, 1), ("relu", 3, 1), ("relu6", 3, 40))
+    def test_a_large_layer_keeps_one_tensor_for_the_backward_pass(self, activation, window, groups):
+        def loss(layers, x):
+            for filter, scale in layers:
+                x = ops.batch_norm(x, scale, scale, scale, scale, is_test=False, data_format="NHWC")[0]
+                x = getattr(ops, activation)(x)
+                x = ops.conv2d(x, filter, paddings=(window // 2,) * 2, groups=groups, data_format="NHWC")
             return (x * x).sum()
 
-        x, layers = self.normal(8, 64, 64, 8), 12
-        compiled = jax.jit(jax.grad(loss)).lower([self.normal(8, 1, 3, 3)] * layers, x).compile()
-        self.assertLess(compiled.memory_analysis().temp_size_in_bytes, 1.5 * layers * x.nbytes)
+        def scratch(count):
+            layer = self.normal(40, 40 // groups, window, window), self.normal(40)
+            return (
+                jax.jit(jax.grad(loss))
+                .lower([layer] * count, x)
+                .compile()
+                .memory_analysis()
+                .temp_size_in_bytes
+            )
+
+        x = self.normal(8, 64, 64, 40)
+        self.assertLess(scratch(7) - scratch(3), 1.5 * 4 * x.nbytes)
+
+    def test_a_donated_filter_is_updated_without_a_copy(self):
+        def step(filter, x):
+            gradients = jax.grad(lambda *given: (ops.conv2d(*given) ** 2).sum(), (0, 1))(x, filter)
+            return filter - gradients[1], gradients[0]
+
+        lowered = jax.jit(step, donate_argnums=0).lower(
+            self.normal(1024, 1024, 1, 1), self.normal(2, 1024, 3, 3)
+        )
+        self.assertNotRegex(lowered.compile().as_text().partition("ENTRY")[2], r"1024,1024.* copy\(")
+
+    def test_the_gradient_of_narrow_groups_copies_no_taps(self):
+        x, w = self.normal(2, 16, 16, 40), self.normal(40, 4, 3, 3)
+        gradient = jax.grad(lambda x: (ops.conv2d(x, w, groups=10, data_format="NHWC") ** 2).sum())
+        self.assertLess(
+            jax.jit(gradient).lower(x).compile().memory_analysis().temp_size_in_bytes, 20 * x.nbytes
+        )
+
+    @parameterized.product(rank=(2, 3), channels=(3, 40), draw=(0, 1))
+    def test_gradients_of_a_depthwise_filter(self, rank, channels, draw):
+        x, settings = self.draw(rank, channels, "NCHW"), self.settings(rank)
+        w = self.normal(channels, 1, *self.rng.integers(1, 4, rank))
+        settings["stride"][-1] = 1 + draw
+        convolve = getattr(functional, f"conv{rank}d")
+        name = "conv3d" if rank == 3 else "depthwise_conv2d"
+        self.check(name, lambda x, w: convolve(x, w, groups=channels, **settings), x, w)
+
+    @parameterized.product(window=(1, 3), groups=(1, 4), moving=(0, 1))
+    def test_derivatives_in_one_operand(self, window, groups, moving):
+        def convolve(moved):
+            return ops.conv2d(*given[:moving], moved, *given[moving + 1 :], strides=(1, 2), groups=groups)
+
+        self.enter_context(mock.patch.object(convolution_gradients, "_WORTH_REPEATING", 0))
+        with jax.enable_x64(True):
+            shapes = (2, 4, 5, 6), (4, 4 // groups, window, window)
+            given = [self.normal(*shape, dtype="float64") for shape in shapes]
+            check_grads(convolve, (given[moving],), order=1)
 
     def test_bad_shapes_are_named(self):
         with self.assertRaisesRegex(jirx.InputError, "does not fit 3 channels"):

@@ -33,15 +33,30 @@ class NormalizationTest(PaddleTestCase):
         grad = (0, 3, 4) if shape[0] > 1 else False
         self.check("batch_norm", normalized, self.normal(*shape) + 3, *self.statistics(3), grad=grad)
 
-    def test_batch_norm_has_true_second_derivatives(self):
+    @parameterized.parameters(("NCHW", (5, 2), "fwd"), ("NHWC", (2, 3, 2, 2), "rev"))
+    def test_batch_norm_has_true_second_derivatives(self, data_format, shape, mode):
         mean, variance, scale, bias = (v.astype("float64") for v in self.statistics(2))
 
         @jax.jit
-        def normalized(x):
-            return ops.batch_norm(x, mean, variance, scale, bias, is_test=False)[0]
+        def normalized(x, scale, bias):
+            y, _, _, *saved = ops.batch_norm(x, mean, variance, scale, bias, False, data_format=data_format)
+            return y, saved
 
         with jax.enable_x64(True):
-            jax.test_util.check_grads(normalized, (self.normal(5, 2, dtype="float64"),), 2, ["fwd"])
+            jax.test_util.check_grads(
+                normalized, (self.normal(*shape, dtype="float64"), scale, bias), 2, [mode]
+            )
+
+    def test_batch_norm_stores_no_tensor_to_sum_it(self):
+        def pulled_back(x, cotangent, *weights):
+            def normalized(x, *weights):
+                return ops.batch_norm(x, mean, variance, *weights, is_test=False, data_format="NHWC")[0]
+
+            return jax.vjp(normalized, x, *weights)[1](cotangent)[1:]
+
+        x, (mean, variance, *weights) = self.normal(4, 32, 32, 48), self.statistics(48)
+        compiled = jax.jit(pulled_back).lower(x, x, *weights).compile()
+        self.assertLess(compiled.memory_analysis().temp_size_in_bytes, x.nbytes / 2)
 
     def test_a_large_mean_does_not_swamp_the_variance(self):
         x = self.normal(64, 1) + 3000

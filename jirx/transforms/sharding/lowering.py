@@ -4,13 +4,14 @@ from collections.abc import Sequence
 from typing import Any
 
 import jax
-from jax.sharding import AbstractMesh, Mesh, NamedSharding
+from jax.sharding import Mesh, NamedSharding
 
 from jirx import ir
-from jirx.distributed.arrays import put, summed
-from jirx.distributed.placement import Splits, spec_of, splits_of
+from jirx.distributed.arrays import put
+from jirx.distributed.placement import Splits, spec_of
 from jirx.ops.static import is_direct_call
-from jirx.transforms.lowering import Lowered
+from jirx.transforms.explicit import batch_layout, explicit_meshes
+from jirx.transforms.lowering import Arrays, Lowered
 from jirx.transforms.pipeline import optimize
 from jirx.transforms.sharding.constraints import follow_layouts, impose_annotations, impose_plan
 from jirx.transforms.sharding.plan import Plan, check_input
@@ -28,19 +29,7 @@ class ShardedLowered(Lowered):
         outer = explicit_form(mesh, inputs)
         if outer is None:
             return super().run(weights, self._placed(inputs), key)
-        arguments = jax.tree.map(summed, (weights, inputs, key))
-        with jax.sharding.use_abstract_mesh(mesh.abstract_mesh):
-            weights, on_auto, key = jax.tree.map(lambda x: retyped(x, mesh), arguments)
-            outputs, updates = super().run(weights, self._placed(on_auto), key)
-
-        def leave(name: str, output: Any) -> Any:
-            return jax.tree.map(lambda y: retyped(y, outer, self._output_layout(name, y, inputs)), output)
-
-        names = list(self.program.outputs)
-        outputs = leave(names[0], outputs) if len(names) == 1 else tuple(map(leave, names, outputs))
-        return outputs, {
-            name: retyped(x, outer, self.plan.stored.get(name, ())) for name, x in updates.items()
-        }
+        return self._run_for_explicit(outer, mesh, weights, inputs, key)
 
     def input_shardings(self, inputs: Sequence[Any]) -> list[NamedSharding | None]:
         """Returns where each input goes, after checking that the devices can share it equally."""
@@ -70,25 +59,15 @@ class ShardedLowered(Lowered):
             planned = self.plan.inputs.get(input_name, ())[:1]
             if any(planned) and x.shape[:1] == y.shape[:1]:
                 # The caller's labels are likely to lie as the caller's batch does.
-                given = splits_of(jax.typeof(x).sharding.spec, x.ndim)[:1]
-                return given if any(given) else planned
+                return batch_layout(y, [x]) or planned
         return ()
+
+    def _update_layout(self, name: str, weights: Arrays) -> Splits:
+        return self.plan.stored.get(name, ())
 
 
 def explicit_form(mesh: Mesh, arrays: Sequence[Any] = ()) -> Mesh | None:
     """Returns `mesh` with the Explicit axes of the `jax.set_mesh` context or of an array, if any."""
-    meshes: list[AbstractMesh] = [jax.sharding.get_abstract_mesh()]
-    meshes += [jax.typeof(x).sharding.mesh for x in arrays if isinstance(x, jax.Array)]
+    meshes = [jax.sharding.get_abstract_mesh(), *explicit_meshes(arrays)]
     found = next((other for other in meshes if other.explicit_axes and other.shape == mesh.shape), None)
     return None if found is None else Mesh(mesh.devices, mesh.axis_names, axis_types=found.axis_types)
-
-
-def retyped(x: Any, mesh: Mesh, splits: Splits = ()) -> Any:
-    """Moves an array to the same devices under other axis types. A tracer also needs its layout stated."""
-    if not isinstance(x, jax.Array) or jax.typeof(x).sharding.mesh.shape != mesh.shape:
-        return x
-    if isinstance(x, jax.core.Tracer):
-        explicit = tuple(tuple(axis for axis in axes if axis in mesh.explicit_axes) for axes in splits)
-        return jax.sharding.reshard(x, NamedSharding(mesh, spec_of(explicit)))
-    with jax.core.eval_context():
-        return jax.device_put(x, x.sharding.update(mesh=mesh))  # type: ignore[attr-defined]
