@@ -89,6 +89,21 @@ def _weights_like(y):
     return np.cos(np.arange(y.size)).reshape(y.shape).astype(y.dtype)
 
 
+def trace_on_shards(model, inputs):
+    """Traces a model inside `shard_map`, where JAX refuses a loop that mixes varying and constant values."""
+    if not inputs or any(type.ragged for type in model.inputs.values()):
+        return
+
+    def call(firsts):
+        model(firsts[0], *inputs[1:])
+
+    mesh = jax.sharding.AbstractMesh((2,), ("x",))
+    with jax.enable_x64(True), contextlib.suppress(jirx.NotStaticError):
+        jax.eval_shape(
+            jax.shard_map(call, mesh=mesh, in_specs=jax.P("x"), out_specs=None), np.stack(inputs[:1] * 2)
+        )
+
+
 class PaddleTestCase(parameterized.TestCase):
     """A test with a generator seeded by its name, and comparisons with Paddle."""
 
@@ -135,6 +150,7 @@ class PaddleTestCase(parameterized.TestCase):
         model = jirx.load(export_function(function, inputs, self.folder(), dynamic))
         self.assertContainsSubset(op_names.split(), {op.name for op in model.program.walk()})
         real = ("float32", "float64")
+        trace_on_shards(model, inputs)
         varied = (
             [i for i, x in enumerate(inputs) if x.dtype.name in real] if grad is True else list(grad or ())
         )
@@ -173,7 +189,8 @@ class PaddleTestCase(parameterized.TestCase):
         `write_legacy_op` describes the arguments.
         """
         path, feeds = write_legacy_op(self.folder(), type, inputs, outputs, attributes or {})
-        actual = flatten(jirx.load(path)(*feeds))
+        actual = flatten((model := jirx.load(path))(*feeds))
+        trace_on_shards(model, feeds)
         expected = run_saved(path, None, feeds) if expected is None else flatten(expected)
         self.assertLen(actual, len(expected))
         for i, (ours, paddles) in enumerate(zip(actual, expected, strict=True)):

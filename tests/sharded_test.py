@@ -220,6 +220,36 @@ class TrainingTest(PaddleTestCase):
             jax.tree.map(self.assert_close, found := step(jax.device_put(model.params, P()), x), wanted)
         self.assertEqual(placements(found[1][0]), layout("x"))
 
+    @parameterized.parameters(*NETWORKS)
+    def test_gradients_through_shard_map(self, name):
+        model, x = network(name)
+
+        def total(params, x):
+            return (model.apply(params, model.state, x)[0] ** 2).sum()[None]
+
+        mapped = jax.shard_map(total, mesh=grid(), in_specs=(P(), P("x")), out_specs=P("x"))
+        found, wanted = (
+            jax.jit(jax.grad(lambda p, f=f: f(p, x).sum()))(model.params) for f in (mapped, total)
+        )
+        scale = max(np.abs(gradient).max() for gradient in wanted.values())
+        for weight in wanted:
+            np.testing.assert_allclose(found[weight], wanted[weight], atol=1e-5 * scale)
+
+    def test_each_shard_of_a_padded_model_has_its_own_size(self):
+        def mean_of_positive(x):
+            return ops.mean(kept := ops.masked_select(x, x > 0)), kept
+
+        model = jirx.build(mean_of_positive, x=jirx.TensorType((3,))).padded()
+        x = np.float32([1, -2, 5, -1, -1, 4])
+        mapped = jax.shard_map(
+            lambda x: jax.tree.map(lambda y: y[None], model(x)),
+            mesh=grid(),
+            in_specs=P("x"),
+            out_specs=P("x"),
+        )
+        self.assertEqual(jax.jit(mapped)(x)[0].tolist(), [3, 4])
+        self.assertEqual(jax.jit(jax.grad(lambda x: mapped(x)[0].sum()))(x).tolist(), [0.5, 0, 0.5, 0, 0, 1])
+
 
 class InferenceTest(PaddleTestCase):
     @parameterized.parameters(*NETWORKS)

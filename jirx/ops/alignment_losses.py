@@ -15,6 +15,7 @@ from jirx.ops.operands import widened
 from jirx.ops.parameters import Tensor
 from jirx.ops.registry import op
 from jirx.ops.spellings import Legacy
+from jirx.ops.varying import varying_like
 
 # Stands for the logarithm of zero. An infinity would make the gradient NaN.
 _IMPOSSIBLE = -1e30
@@ -87,7 +88,9 @@ def warpctc(
         return jnp.where((time < lengths)[:, None], arriving + emission, paths), None
 
     start = jnp.full(states.shape, _IMPOSSIBLE, scores.dtype).at[:, 0].set(0)
-    paths, _ = lax.scan(advance, start, (jnp.arange(steps, dtype=lengths.dtype), emissions))
+    paths, _ = lax.scan(
+        advance, varying_like(start, logits), (jnp.arange(steps, dtype=lengths.dtype), emissions)
+    )
     total = jnp.logaddexp(_at(paths, 2 * counts), _at(_shifted(paths), 2 * counts))
     loss = jnp.where(total < _IMPOSSIBLE / 2, 0, -total)
     if norm_by_times:
@@ -132,5 +135,6 @@ def warprnnt(
         return jnp.where((diagonal < input_lengths + label_lengths)[:, None], moved, paths), None
 
     start = jnp.full((batch, width), _IMPOSSIBLE, logs.dtype).at[:, 0].set(0)
-    paths, _ = lax.scan(advance, start, (diagonals, by_diagonal(logs[..., blank]), by_diagonal(emitting)))
+    moves = diagonals, by_diagonal(logs[..., blank]), by_diagonal(emitting)
+    paths, _ = lax.scan(advance, varying_like(start, input), moves)
     return -_at(paths, label_lengths).astype(input.dtype)

@@ -15,6 +15,7 @@ from jirx.ops.parameters import Floats, Ints, Tensor
 from jirx.ops.ragged import locate, positions, require_rows, starts_of
 from jirx.ops.registry import op
 from jirx.ops.spellings import Legacy
+from jirx.ops.varying import varying_like
 
 _VARIANCES = (0.1, 0.1, 0.2, 0.2)
 
@@ -247,7 +248,7 @@ def bipartite_match(
     def match(start: Tensor, count: Tensor) -> tuple[Tensor, Tensor]:
         own = jnp.where((rows >= start) & (rows < start + count) & (dist_mat >= 1e-6), dist_mat, 0)
         first = lax.stop_gradient(own), jnp.full_like(columns, -1)
-        _, matches = lax.while_loop(lambda state: state[0].max() > 0, pair, first)
+        _, matches = lax.while_loop(lambda state: state[0].max() > 0, pair, varying_like(first))
         if match_type == "per_prediction":
             is_near = own.max(axis=0) >= max(dist_threshold, 1e-6)
             matches = jnp.where((matches < 0) & is_near, lax.argmax(own, 0, np.int32), matches)

@@ -13,6 +13,7 @@ from jirx.ops.registry import op, require_key
 from jirx.ops.sizes import trimmed
 from jirx.ops.spellings import Legacy
 from jirx.ops.static import canonical
+from jirx.ops.varying import varying_like
 
 
 def _checked_steps(lengths: Tensor, bound: int) -> Tensor:
@@ -182,7 +183,8 @@ def edit_distance(
         new = lax.cummin(jnp.hstack([row[:, :1] + 1, direct]) - columns, axis=1) + columns
         return jnp.where(active[:, None], new, row), None
 
-    row, _ = lax.scan(advance, jnp.tile(columns, (refs.shape[0], 1)), (hyps.T, hyps_steps.T))
+    first = varying_like(jnp.tile(columns, (refs.shape[0], 1)), refs)
+    row, _ = lax.scan(advance, first, (hyps.T, hyps_steps.T))
     distances = jnp.take_along_axis(row, lengths[:, None], axis=1).astype(np.float32)
     if normalized:
         faults.require(lengths > 0, "a distance cannot be normalized by an empty reference")

@@ -12,6 +12,7 @@ from jirx.ops.positions import CHECKED, checked_index
 from jirx.ops.registry import op
 from jirx.ops.spellings import Legacy
 from jirx.ops.static import LARGEST_CONSTANT, is_static, namespace, to_jax_array
+from jirx.ops.varying import varying_like
 
 
 def _take(x: Tensor, index: Tensor, axis: int) -> Tensor:
@@ -139,4 +140,4 @@ def gather_tree(ids: Tensor, parents: Tensor) -> Tensor:
         return parent, token
 
     last = lax.broadcasted_iota(parents.dtype, ids.shape[1:], 1)
-    return lax.scan(step_back, last, (ids, parents), reverse=True)[1]
+    return lax.scan(step_back, varying_like(last, parents), (ids, parents), reverse=True)[1]

@@ -121,7 +121,7 @@ def fold(
         return _patches(images, kernel_sizes, strides, paddings, dilations)
 
     channels = x.shape[1] // max(int(np.prod(kernel_sizes)), 1)
-    images = jax.ShapeDtypeStruct((x.shape[0], channels, *output_sizes), x.dtype)
+    images = jnp.zeros_like(x, shape=(x.shape[0], channels, *output_sizes))
     if (expected := jax.eval_shape(patches, images).shape) != x.shape:
         raise InputError(f"images of {list(output_sizes)} have patches of shape {expected}, not {x.shape}")
     return jax.linear_transpose(patches, images)(x)[0]

@@ -13,6 +13,7 @@ from jirx.distributed import rules
 from jirx.distributed.placement import AxisSizes, Splits, spec_of, splits_of
 from jirx.errors import InputError
 from jirx.ops.linear import LinearMap, LinearPrimitive
+from jirx.ops.varying import varying_like
 
 
 class Rearrangement(abc.ABC):
@@ -143,10 +144,7 @@ class RearrangingPrimitive(LinearPrimitive):
     """A primitive that is typed with no tracing, and that lays out an eager result as Paddle does."""
 
     def apply(self, forward: Rearrangement, x: jax.Array, *fixed: jax.Array) -> jax.Array:
-        # Inside shard_map, an operand that differs between devices makes the result differ too.
-        varying = {axis for operand in fixed for axis in jax.typeof(operand).mat.varying}
-        if missing := varying - jax.typeof(x).mat.varying:
-            x = jax.lax.pcast(x, tuple(sorted(missing)), to="varying")
+        x = varying_like(x, *fixed)
         return self(forward, forward.inverse(jax.typeof(x)), fixed, [x])[0]
 
     def _result_types(self, *types: Any, map: LinearMap) -> list[Any]:

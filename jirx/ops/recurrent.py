@@ -18,6 +18,7 @@ from jirx.ops.parameters import Key, Tensor, Tensors
 from jirx.ops.ragged import lengths_of, require_rows, steps_of, to_dense, to_rows
 from jirx.ops.registry import op, require_key
 from jirx.ops.spellings import Legacy
+from jirx.ops.varying import varying_like
 
 State = tuple[Tensor, ...]
 Cell = Callable[[State, Tensor], State]
@@ -54,7 +55,7 @@ def _scan(
             new = tuple(jnp.where(is_active[:, None], *pair) for pair in zip(new, old, strict=True))
         return new, new[:recorded]
 
-    state, history = lax.scan(step, state, (inputs, active), reverse=reverse)
+    state, history = lax.scan(step, varying_like(state, inputs), (inputs, active), reverse=reverse)
     if active is not None:
         history = tuple(jnp.where(active[..., None], part, 0) for part in history)
     return state, history

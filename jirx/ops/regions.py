@@ -19,6 +19,7 @@ from jirx.ops.ragged import locate, positions
 from jirx.ops.registry import op
 from jirx.ops.spellings import Legacy
 from jirx.ops.static import canonical
+from jirx.ops.varying import varying_like
 
 # Given some boxes' descriptions and one sample `[n, 2]` of each, yields rows of the table and their weights.
 Taps = Callable[[list[Tensor], Tensor], Iterator[tuple[Tensor, Tensor]]]
@@ -56,7 +57,7 @@ def _sum_of_samples(table: Tensor, grids: Tensor, boxes: list[Tensor], taps: Tap
             return result
 
         zeros = jnp.zeros(table_shape if transposed else result_shape, source.dtype)
-        return [lax.fori_loop(np.int32(0), -(-total // _CHUNK), visit, zeros)]
+        return [lax.fori_loop(np.int32(0), -(-total // _CHUNK), visit, varying_like(zeros, source))]
 
     forward, transpose = (functools.partial(sweep, transposed) for transposed in (False, True))
     return _pool_samples(forward, transpose, [grids, *boxes], [table])[0]
@@ -182,7 +183,7 @@ def roi_pool(
         return jnp.where(better, values, state[0]), jnp.where(better, pixels[..., None], state[1])
 
     first = jnp.full(shape, -jnp.inf, x.dtype), jnp.full(shape, -1, np.int32)
-    _, pixels = lax.fori_loop(np.int32(0), heights.max(initial=0) * widest, visit, first)
+    _, pixels = lax.fori_loop(np.int32(0), heights.max(initial=0) * widest, visit, varying_like(first, x))
     maxima = jnp.where(pixels < 0, 0, table[images[..., None], pixels, positions(x.shape[1])])
     return jnp.moveaxis(maxima, -1, 1), jnp.moveaxis(pixels, -1, 1).astype(canonical(np.int64))
 

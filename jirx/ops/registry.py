@@ -19,6 +19,7 @@ from jirx.ops.eager import MOST_VARIANTS, EagerCalls, is_traced_or_sharded, shor
 from jirx.ops.parameters import DType, Key, Parameters, Tensor, Tensors, parameters_of
 from jirx.ops.spellings import Legacy
 from jirx.ops.static import canonical, is_static, to_jax_array
+from jirx.ops.varying import varying_like
 
 OPS: dict[str, "OpDef"] = {}
 LEGACY_OPS: dict[str, tuple["OpDef", Legacy]] = {}
@@ -102,7 +103,7 @@ class OpDef:
         if collector := faults.collector():
             collector.op = f"{self.name} in {location}" if location else self.name
         with _full_precision():
-            return self.function(**arguments)
+            return self.function(**varying_like(arguments))
 
     def __call__(self, first: Any = _ABSENT, /, *others: Any, **kwargs: Any) -> Any:
         # Converting arguments costs more than a small op, so a repeated call goes straight to its code. Even

@@ -22,6 +22,7 @@ from jirx.ops.registry import op
 from jirx.ops.sizes import trimmed
 from jirx.ops.spellings import Legacy
 from jirx.ops.static import canonical
+from jirx.ops.varying import varying_like
 
 
 def packed(values: Tensor, keep: Tensor) -> tuple[Tensor, Tensor]:
@@ -103,9 +104,8 @@ def _sorting_order(entries: Tensor) -> Tensor:
     def by_column(order: Tensor, column: Tensor) -> tuple[Tensor, None]:
         return lax.sort_key_val(column.at[order].get(**CHECKED), order)[1], None
 
-    return lax.scan(by_column, jnp.arange(entries.shape[0], dtype=jnp.int32), _rows(entries).T, reverse=True)[
-        0
-    ]
+    first = varying_like(jnp.arange(entries.shape[0], dtype=jnp.int32), entries)
+    return lax.scan(by_column, first, _rows(entries).T, reverse=True)[0]
 
 
 def _inverse(order: Tensor) -> Tensor:

@@ -21,6 +21,7 @@ from jirx.ops.registry import op
 from jirx.ops.sizes import trimmed
 from jirx.ops.spellings import Legacy
 from jirx.ops.static import canonical
+from jirx.ops.varying import varying_like
 
 Overlap = Callable[[Sequence[Tensor], Sequence[Tensor]], Tensor]
 
@@ -96,7 +97,7 @@ def greedy_picks(
 
     thresholds = jnp.full(scores.shape[0], threshold, boxes.dtype)
     nearest = jnp.zeros(scores.shape, boxes.dtype) if eta < 1 else None
-    search = _Search(scores, scores.max(axis=1), thresholds, nearest, picks, found)
+    search = varying_like(_Search(scores, scores.max(axis=1), thresholds, nearest, picks, found), boxes)
     search = lax.while_loop(lambda s: (s.found < limit) & (s.best.max() > -jnp.inf), pick, search)
     return search.picks[:, 0], search.picks[:, 1], search.found
 
@@ -290,7 +291,7 @@ def _decayed(
         return jnp.where(ranks > rank, jnp.fmin(factors, decay), factors), jnp.fmax(nearest, overlaps)
 
     first = jnp.ones(size, boxes.dtype), jnp.zeros(size, boxes.dtype)
-    factors, _ = lax.fori_loop(np.int32(0), count, visit, first)
+    factors, _ = lax.fori_loop(np.int32(0), count, visit, varying_like(first, boxes))
     return jnp.full_like(scores, jnp.nan).at[order].set(jnp.where(ranks < count, factors, jnp.nan))
 
 

@@ -14,6 +14,7 @@ from jirx.ir.copying import copied
 from jirx.ops import faults
 from jirx.ops.registry import argument
 from jirx.ops.static import to_jax_array
+from jirx.ops.varying import varying_like
 from jirx.transforms.interpreter import REGION_RUNNERS, Context, Env, run_block
 from jirx.transforms.rewriting import eliminate_dead_code
 
@@ -42,7 +43,7 @@ def _fitted(op: ir.Op, cotangent: jax.Array, output: jax.Array) -> jax.Array:
             f"the gradient in {op.location or op.regions[0].ops[-1].name} got a cotangent of shape "
             f"{cotangent.shape} for an output of shape {output.shape}"
         )
-    return cotangent.reshape(output.shape).astype(output.dtype)
+    return varying_like(cotangent.reshape(output.shape).astype(output.dtype), output)
 
 
 REGION_RUNNERS["vjp"] = _run_vjp

@@ -15,6 +15,7 @@ from jax.core import max_dim
 from jax.extend.core import Primitive
 
 from jirx.errors import NotStaticError
+from jirx.ops.varying import varying_like
 from jirx.transforms.symbols import Sizes
 from jirx.transforms.values import fitted
 
@@ -40,7 +41,7 @@ class Equation:
     def bind(self, *operands: Any, **changes: Any) -> Any:
         params = {**self.params, **changes}
         self.require_fixed(jax.tree.leaves(params))
-        return self.primitive.bind(*operands, **params)
+        return self.primitive.bind(*varying_like(operands), **params)
 
     def require_fixed(self, sizes: Any) -> None:
         if any(map(self.sizes.varies, sizes)):
@@ -62,6 +63,12 @@ def _rule(names: str) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
 def _trim(eqn: Equation, x: Any, count: Any) -> Any:
     eqn.sizes.bind(eqn.params["size"], count)
     return x
+
+
+@_rule("pvary")
+def _mark_varying(eqn: Equation, x: Any) -> Any:
+    """A mask may have made `x` vary already."""
+    return lax.pcast(x, tuple(sorted(eqn.result.mat.varying - jax.typeof(x).mat.varying)), to="varying")
 
 
 @_rule("dim_as_value")

@@ -28,7 +28,9 @@ def evaluate(closed: ClosedJaxpr, arrays: Sequence[Any], sizes: Sizes) -> list[A
         return atom.val if isinstance(atom, Literal) else env[atom]
 
     for eqn in jaxpr.eqns:
-        if not _symbols(eqn, sizes):
+        # Inside shard_map a size differs between devices, though JAX traced it as a constant.
+        is_as_traced = all(jax.typeof(read(atom)).mat == atom.aval.mat for atom in eqn.invars)
+        if is_as_traced and not _symbols(eqn, sizes):
             function, variables = _alone(jaxpr, eqn)
             results = function(*map(read, variables))
         elif eqn.primitive.name == "custom_jvp_call":
@@ -105,8 +107,7 @@ def _call_with_derivative(jaxpr: Jaxpr, eqn: Any, read: Callable[[Any], Any], si
 
 
 def _run(function: Callable[..., Any], types: list[Any], arrays: list[Any], sizes: Sizes) -> list[Any]:
-    shapes = [jax.ShapeDtypeStruct(type.shape, type.dtype, weak_type=type.weak_type) for type in types]
-    return evaluate(jax.make_jaxpr(function)(*shapes), arrays, sizes)
+    return evaluate(jax.make_jaxpr(function)(*types), arrays, sizes)
 
 
 def _alone(jaxpr: Jaxpr, eqn: Any) -> tuple[Callable[..., Any], list[Any]]:

@@ -16,6 +16,7 @@ from jirx.ops.parameters import Tensor, Tensors
 from jirx.ops.registry import OpDef, op
 from jirx.ops.sizes import trimmed, trimmer
 from jirx.ops.static import is_static, sizes_array, to_jax_array
+from jirx.ops.varying import varying_like
 from jirx.transforms.mask_rules import trim_p
 from jirx.transforms.masking import evaluate
 from jirx.transforms.symbols import Sizes
@@ -147,9 +148,13 @@ def call_padded(sizes: Sizes, function: Callable[[Any], Any], tree: Any) -> Any:
             trimmer.reset(token)
         return jax.tree.map(wrapped, results), collector.code
 
-    types = {index: jax.ShapeDtypeStruct(x.shape, x.dtype) for index, x in tensors.items()}
+    arrays = varying_like(list(map(storage, tensors.values())), sizes.bound)
+    types = {
+        index: jax.typeof(array).update(shape=x.shape, weak_type=False)
+        for (index, x), array in zip(tensors.items(), arrays, strict=True)
+    }
     closed, returned = jax.make_jaxpr(traced, return_shape=True)(types)
-    arrays = evaluate(closed, list(map(storage, tensors.values())), sizes)
+    arrays = evaluate(closed, arrays, sizes)
     outputs = [
         Padded(x, type.shape) if any(map(sizes.varies, type.shape)) else jnp.asarray(x, type.dtype)
         for x, type in zip(arrays, closed.out_avals, strict=True)
