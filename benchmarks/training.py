@@ -4,11 +4,10 @@ python -m benchmarks.training [ARCHITECTURE ...]
 """
 
 import functools
-import os
 import resource
 import statistics
 import sys
-import tempfile
+import time
 from collections.abc import Callable
 from typing import Any
 
@@ -67,27 +66,28 @@ def jirx_step(name: str, x: np.ndarray, labels: np.ndarray) -> Callable[[], floa
     return step
 
 
-def measure(make_step: Callable[..., Callable[[], float]], name: str, cache: str) -> tuple[float, float]:
-    """Returns the milliseconds of a step and the process's peak memory in MB."""
-    os.environ.update(JAX_COMPILATION_CACHE_DIR=cache, JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS="0")
+def measure(make_step: Callable[..., Callable[[], float]], name: str) -> tuple[float, float, float]:
+    """Returns the milliseconds of a step, the process's peak MB, and the seconds of the first step."""
     rng, shape = np.random.default_rng(0), np.load(EXPORTS / name / "inputs.npz")["x"].shape[1:]
     step = make_step(name, rng.standard_normal((BATCH, *shape), np.float32), rng.integers(0, 10, BATCH))
-    return 1000 * median_seconds(step, budget=3), resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024
+    start = time.perf_counter()
+    step()
+    first = time.perf_counter() - start
+    milliseconds = 1000 * median_seconds(step, budget=3)
+    return milliseconds, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024, first
 
 
 def main() -> None:
-    print_header(["model", "Paddle, ms", "jirx, ms", "speedup", "Paddle, MB", "jirx, MB", "jirx cached, MB"])
+    print_header(["model", "Paddle, ms", "jirx, ms", "speedup", "Paddle, MB", "jirx, MB", "first step, s"])
     speedups = []
     for name in sys.argv[1:] or ("resnet50", "mobilenet_v2", "shufflenet_v2", "encoder"):
         model_folder(name)
-        # The first run of jirx compiles, and the second finds the step in JAX's cache. Each engine runs twice
-        # and keeps its better time, because a shared machine has slow spells.
-        with tempfile.TemporaryDirectory() as cache:
-            runs = [isolated(measure, step, name, cache) for step in (paddle_step, jirx_step) * 2]
-        times, peaks = zip(*runs, strict=True)
+        # Each engine runs twice and keeps its better time, because a shared machine has slow spells.
+        runs = [isolated(measure, step, name) for step in (paddle_step, jirx_step) * 2]
+        times, peaks, firsts = zip(*runs, strict=True)
         theirs, ours = min(times[::2]), min(times[1::2])
         speedups.append(theirs / ours)
-        print_row([name, theirs, ours, speedups[-1], peaks[0], peaks[1], peaks[3]])
+        print_row([name, theirs, ours, speedups[-1], max(peaks[::2]), max(peaks[1::2]), min(firsts[1::2])])
     print_row(["geometric mean", "", "", statistics.geometric_mean(speedups), "", "", ""])
 
 

@@ -51,7 +51,7 @@ class TensorType:
 
     def admits(self, shape: tuple[Any, ...]) -> bool:
         """Whether an array of this shape has the rank and the known sizes of the type."""
-        return len(shape) == len(self.shape) and all(shape[axis] == n for axis, n in self._known_sizes)
+        return len(shape) == len(self.shape) and not [i for i, n in self._known_sizes if shape[i] != n]
 
     @functools.cached_property
     def _known_sizes(self) -> list[tuple[int, int]]:

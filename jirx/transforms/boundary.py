@@ -15,6 +15,7 @@ from jirx.ops.ragged import Ragged
 from jirx.ops.static import WIDE_DTYPES, canonical, concrete, is_direct_call, narrowed
 
 _SMALLEST_BUCKET = 16
+_ARRAYS = np.ndarray | jax.Array
 
 
 def bind_inputs(program: ir.Program, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[Any]:
@@ -86,7 +87,7 @@ def _split(output: Ragged, inputs: Sequence[Any]) -> list[Any]:
 
 
 def _as_array(name: str, x: Any) -> Any:
-    if isinstance(x, np.ndarray | jax.Array):
+    if isinstance(x, _ARRAYS):
         return x
     xp = jnp if any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(x)) else np
     try:

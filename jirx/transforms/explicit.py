@@ -12,8 +12,8 @@ from jirx.distributed.placement import Splits, spec_of, splits_of
 
 def explicit_meshes(arrays: Iterable[Any]) -> list[AbstractMesh]:
     """Returns the mesh of each array that has Explicit axes."""
-    meshes = [jax.typeof(x).sharding.mesh for x in arrays if isinstance(x, jax.Array)]
-    return [mesh for mesh in meshes if mesh.explicit_axes]
+    # Every call of a model comes through here, and `jax.typeof` takes a microsecond.
+    return [mesh for x in arrays if hasattr(x, "aval") and (mesh := x.aval.sharding.mesh).explicit_axes]
 
 
 def auto_form(mesh: AbstractMesh) -> AbstractMesh:

@@ -13,7 +13,6 @@ from jirx.errors import InputError, UnsupportedOpError
 from jirx.ops import faults
 from jirx.ops.registry import unsupported
 from jirx.ops.static import WIDE_DTYPES, as_results, finished, is_direct_call, narrowed
-from jirx.ops.varying import varying_like
 from jirx.transforms.boundary import bind_inputs, pack_outputs
 from jirx.transforms.control_flow import has_slice_sizes, without_slice_sizes
 from jirx.transforms.explicit import (
@@ -82,8 +81,6 @@ class Lowered:
         """Returns the outputs and the written persistables, given arrays that have been checked."""
         if meshes := explicit_meshes((*inputs, *weights[:1])):
             return self._run_for_explicit(meshes[0], auto_form(meshes[0]), weights, inputs, key)
-        # Weights that each device has for itself need no collective inside a loop, and train on its own data.
-        weights, inputs = varying_like((weights, inputs))
         if not self._is_wide or jax.enable_x64.value:
             results = self._run(weights, inputs, key)
         elif is_direct_call():

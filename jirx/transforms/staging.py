@@ -22,6 +22,7 @@ from jirx.ops.parameters import Indices, Scalar
 from jirx.ops.registry import OPS
 from jirx.ops.static import is_static, known
 from jirx.ops.tensor_arrays import ItemList, Stack
+from jirx.ops.varying import varying_like
 from jirx.transforms import branches  # noqa: F401  (registers its runner)
 from jirx.transforms.exact_shapes import ExactShapes
 from jirx.transforms.interpreter import Context, Env, label, run_op
@@ -131,6 +132,8 @@ class StagedBlock:
     def _trace(
         self, start: int, ops: Sequence[ir.Op], needs: Sequence[ir.Value], given: Any, key: Any
     ) -> Any:
+        # Under shard_map each device gets its own weights, so that no loop or gradient op sums over devices.
+        given = varying_like(given)
         env: Env = {value: unwrapped(x) for value, x in zip(needs, given, strict=True)}
         context, done = Context(key, self._wanted_static), 0
         reason: tuple[Any, ...] = ()
