@@ -47,6 +47,11 @@ def _depthwise_back(x: Tensor, kernel: Tensor, cotangent: Tensor, geometry: Geom
     return DEPTHWISE(cotangent, flipped, geometry.transposed(x.shape[1:-1], kernel.shape[:-1]))
 
 
+def _repeated_back(x: Tensor, kernel: Tensor, cotangent: Tensor, geometry: Geometry) -> Tensor:
+    """The gradient of repeated channels goes on into a sum, for which XLA would copy every tap."""
+    return stored(lax.collapse(_depthwise_back(x, kernel, cotangent, geometry), 0, 2)).reshape(x.shape)
+
+
 def _derived(operand: int, x: Tensor, filter: Tensor, cotangent: Tensor, geometry: Geometry) -> Tensor:
     """A matrix product transposes well as it is."""
     return jax.vjp(functools.partial(dense.with_filter, geometry=geometry), x, filter)[1](cotangent)[operand]
@@ -55,8 +60,7 @@ def _derived(operand: int, x: Tensor, filter: Tensor, cotangent: Tensor, geometr
 POINTWISE = Way(dense.with_filter, functools.partial(_derived, 0), functools.partial(_derived, 1))
 DENSE = Way(dense.with_filter, _dense_back, dense.filter_gradient)
 DEPTHWISE = Way(depthwise.shifted_sum, _depthwise_back, depthwise.kernel_gradient)
-# The gradient of repeated channels goes on into a sum, for which XLA would copy every tap.
-REPEATED = dataclasses.replace(DEPTHWISE, input_gradient=lambda *given: stored(_depthwise_back(*given)))
+REPEATED = Way(depthwise.shifted_sum, _repeated_back, depthwise.kernel_gradient)
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0, 3))

@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
+from jax.core import max_dim
 
 from jirx.ops.operands import widened
 from jirx.ops.parameters import Tensor
@@ -33,26 +34,35 @@ def shifted_sum(x: Tensor, kernel: Tensor, geometry: Geometry) -> Tensor:
 def kernel_gradient(x: Tensor, kernel: Tensor, cotangent: Tensor, geometry: Geometry) -> Tensor:
     """Sums each tap times the cotangent, a row at a time. Summed whole, XLA would first copy every tap."""
     (strides, dilations, _), (batch, height, *row), window = geometry, cotangent.shape, kernel.shape[:-1]
-    padded, channels, steps = geometry.padded(widened(x)), row[-1], (*strides[1:], 1)
-    # Where each tap starts to read. With one gather for all of them, the loop compiles as one kernel.
-    corners = np.array([(*np.multiply(tap, dilations), 0) for tap in np.ndindex(window)], np.int32)
+    # The gradient of `x` pads the cotangent too. If this reads the same copy, XLA makes no other.
+    back = geometry.transposed(x.shape[1:-1], window)
+    back = back._replace(gaps=tuple((max(low, 0), max_dim(high, 0), gap) for low, high, gap in back.gaps))
+    padded, weights = geometry.padded(widened(x)), back.padded(widened(cotangent))
+    # Where the cotangent starts, and then each tap.
+    corners = [[low for low, _, _ in back.gaps], *(np.multiply(tap, dilations) for tap in np.ndindex(window))]
+    starts, steps, channels = np.array([(*c, 0) for c in corners], np.int32), (*strides[1:], 1), row[-1]
     if channels <= _NARROW and strides[-1] == 1:
-        padded, row, steps = lax.collapse(padded, -2), [*row[:-2], row[-2] * channels], steps[:-1]
-        corners = np.column_stack([corners[:, :-2], corners[:, -2] * channels])
-    weights, per_row = widened(cotangent).reshape(-1, row[-1]), math.prod(row[:-1])
+        padded, weights = lax.collapse(padded, -2), lax.collapse(weights, -2)
+        row, steps = [*row[:-2], row[-2] * channels], steps[:-1]
+        starts = np.column_stack([starts[:, :-2], starts[:, -2] * channels])
     spans = (1, *((n - 1) * step + 1 for n, step in zip(row, steps, strict=True)))
     numbers = lax.GatherDimensionNumbers(tuple(range(1, len(spans))), (0,), tuple(range(len(spans))))
-    piece = functools.partial(lax.dynamic_slice_in_dim, allow_negative_indices=False)
+    piece = functools.partial(lax.dynamic_slice, allow_negative_indices=False)
 
     def add_row(index: Tensor, total: Tensor) -> Tensor:
-        sample = piece(padded, lax.div(index, height), 1)[0]
-        near = piece(sample, lax.rem(index, height) * strides[0], (window[0] - 1) * dilations[0] + 1)
-        seen = lax.gather(near, corners, numbers, spans, mode="promise_in_bounds")
-        seen = lax.slice(seen, (0,) * seen.ndim, seen.shape, (1, *steps))
-        return total + seen * piece(weights, index * per_row, per_row).reshape(row)
+        sample, line = lax.div(index, height), lax.rem(index, height) * strides[0]
+        zeros, (top, *first) = [0] * len(row), starts[0].tolist()
+        near = piece(
+            padded, [sample, line, *zeros], (1, (window[0] - 1) * dilations[0] + 1, *padded.shape[2:])
+        )
+        # With one gather for all taps, the loop compiles as one kernel.
+        seen = lax.gather(near[0], starts[1:], numbers, spans, mode="promise_in_bounds")
+        weight = piece(weights, [sample, top + line, *first], (1, *spans))[0]
+        seen, weight = (lax.slice(y, [0, *zeros], y.shape, (1, *steps)) for y in (seen, weight))
+        return total + seen * weight
 
-    total = jnp.zeros_like(padded, shape=(len(corners), *row))
+    total = jnp.zeros_like(padded, shape=(math.prod(window), *row))
     if cotangent.size:
         total = lax.fori_loop(0, batch * height, add_row, total)
-    total = total.reshape(len(corners), math.prod(row) // channels, channels)
+    total = total.reshape(len(total), math.prod(row) // channels, channels)
     return total.sum(1).reshape(kernel.shape).astype(x.dtype)

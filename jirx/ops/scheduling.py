@@ -14,7 +14,7 @@ from jirx.ops.parameters import Tensor
 def stored(x: Tensor) -> Tensor:
     """Returns `x`, computed once and laid out in order, and not again inside each loop that reuses it."""
     # XLA does not repeat a gather.
-    return x.at[lax.iota("int32", len(x))].get(mode="promise_in_bounds", wrap_negative_indices=False)
+    return x.at[lax.iota("int32", x.shape[0])].get(mode="promise_in_bounds", wrap_negative_indices=False)
 
 
 stored.defjvps(lambda dot, result, x: dot)

@@ -149,6 +149,12 @@ class ConvolutionTest(PaddleTestCase):
             jax.jit(gradient).lower(w, x).compile().memory_analysis().temp_size_in_bytes, 20 * x.size
         )
 
+    def test_a_grouped_gradient_exports_with_an_open_batch(self):
+        x, w = self.normal(3, 4, 5, 6), self.normal(8, 1, 3, 2)
+        gradient = jax.jit(jax.grad(lambda x, w: (ops.conv2d(x, w, groups=4) ** 2).sum(), (0, 1)))
+        type = jax.ShapeDtypeStruct(jax.export.symbolic_shape("b, 4, 5, 6"), x.dtype)
+        jax.tree.map(self.assert_close, jax.export.export(gradient)(type, w).call(x, w), gradient(x, w))
+
     def test_gradients_for_each_sample(self):
         x, w = self.normal(3, 1, 2, 5, 5), self.normal(4, 2, 3, 3)
         gradient = jax.grad(lambda w, x: (ops.conv2d(x, w) ** 2).sum())
@@ -187,7 +193,7 @@ class ConvolutionTest(PaddleTestCase):
         self.assertNotRegex(lowered.compile().as_text().partition("ENTRY")[2], r"1024,1024.* copy\(")
 
     def test_the_gradient_of_narrow_groups_copies_no_taps(self):
-        x, w = self.normal(2, 16, 16, 40), self.normal(40, 4, 3, 3)
+        x, w = self.normal(1, 16, 16, 40), self.normal(40, 4, 3, 3)
         gradient = jax.grad(lambda x: (ops.conv2d(x, w, groups=10, data_format="NHWC") ** 2).sum())
         self.assertLess(
             jax.jit(gradient).lower(x).compile().memory_analysis().temp_size_in_bytes, 20 * x.nbytes
