@@ -97,7 +97,7 @@ def trace_on_shards(model, inputs):
     def call(firsts):
         model(firsts[0], *inputs[1:])
 
-    mesh = jax.sharding.AbstractMesh((2,), ("x",))
+    mesh = jax.sharding.AbstractMesh((2,), ("x",), (jax.sharding.AxisType.Auto,))
     with jax.enable_x64(True), contextlib.suppress(jirx.NotStaticError):
         jax.eval_shape(
             jax.shard_map(call, mesh=mesh, in_specs=jax.P("x"), out_specs=None), np.stack(inputs[:1] * 2)

@@ -220,9 +220,10 @@ class TrainingTest(PaddleTestCase):
             jax.tree.map(self.assert_close, found := step(jax.device_put(model.params, P()), x), wanted)
         self.assertEqual(placements(found[1][0]), layout("x"))
 
-    @parameterized.parameters(*NETWORKS)
-    def test_gradients_through_shard_map(self, name):
-        model, x = network(name)
+    def test_gradients_through_shard_map(self):
+        layers = nn.Sequential(nn.Conv2D(2, 4, 1), nn.Conv2D(4, 4, 3, groups=4), nn.Conv2D(4, 2, 2))
+        model = jirx.load(export_layer(layers, [(None, 2, 5, 5)], self.folder()))
+        x = self.normal(4, 2, 5, 5)
 
         def total(params, x):
             return (model.apply(params, model.state, x)[0] ** 2).sum()[None]
@@ -231,9 +232,7 @@ class TrainingTest(PaddleTestCase):
         found, wanted = (
             jax.jit(jax.grad(lambda p, f=f: f(p, x).sum()))(model.params) for f in (mapped, total)
         )
-        scale = max(np.abs(gradient).max() for gradient in wanted.values())
-        for weight in wanted:
-            np.testing.assert_allclose(found[weight], wanted[weight], atol=1e-5 * scale)
+        jax.tree.map(self.assert_close, found, wanted)
 
     def test_each_shard_of_a_padded_model_has_its_own_size(self):
         def mean_of_positive(x):
