@@ -6,6 +6,7 @@ from typing import Any
 
 import jax
 import numpy as np
+from jax.sharding import AbstractMesh, Mesh
 
 from jirx import ir
 from jirx.distributed.placement import Splits
@@ -99,7 +100,12 @@ class Lowered:
         )
 
     def _run_for_explicit(
-        self, outer: Any, auto: Any, weights: list[Any], inputs: list[Any], key: jax.Array | None
+        self,
+        outer: Mesh | AbstractMesh,
+        auto: Mesh | AbstractMesh,
+        weights: list[Any],
+        inputs: list[Any],
+        key: jax.Array | None,
     ) -> tuple[Any, dict[str, Any]]:
         """Runs on the mesh `auto`, and brings the results back to the Explicit axes of `outer`."""
         outputs, updates = on_auto_axes(self.run, auto, weights, inputs, key)
