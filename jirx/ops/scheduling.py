@@ -35,7 +35,7 @@ def after(x: Tensor, other: Tensor) -> Tensor:
 
 @jax.jit
 def rectified(x: Tensor) -> Tensor:
-    """Returns `x` where it is positive and 0 elsewhere, in a way that `after` can have computed again."""
+    """Returns `x` where it is positive, and else 0. In float32, `after` can have it computed again."""
     return _rectified(x, False) if x.dtype == "float32" else jnp.where(x > 0, x, 0)
 
 
