@@ -16,7 +16,7 @@ _ALIGNMENT = 128
 # The owner of what is not scratch memory.
 _GIVEN = object()
 # From this size on, the C library maps an allocation anew for every call.
-_FRESH_BYTES = 32 << 20
+_FRESH_BYTES, _SIZABLE_BYTES = 32 << 20, 1 << 16
 # A task should be worth more than handing it over, which costs about as much as this many vector operations.
 _SMALLEST_TASK = 6000
 # With several tasks for each thread, one that is held up loses little.
@@ -167,11 +167,16 @@ class Plan:
     def variants(self) -> list[Variant]:
         return list(self._variants)
 
+    def _fresh_results(self) -> list[Buffer]:
+        """The sizable results that likely lie in a new mapping. Gradients share one with their residuals."""
+        read, written = (sum(view.buffer.size for view in views) for views in (self.operands, self.results))
+        is_fresh = written >= _FRESH_BYTES / 8 and read + written >= _FRESH_BYTES
+        return [view.buffer for view in self.results if is_fresh and view.buffer.size >= _SIZABLE_BYTES]
+
     def table(self) -> np.ndarray:
         """Compiles or loads the kernels of a closed plan, and returns what the runtime walks."""
         keys, end = list(map(runtime.runtime(self.target).key_of, self._variants)), len(self._words)
-        results = [view.buffer for view in self.results]
-        fresh = results if sum(buffer.size for buffer in results) >= _FRESH_BYTES else []
+        fresh = self._fresh_results()
         lists = (
             keys,
             self.steps.places,

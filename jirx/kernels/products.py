@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from jirx.kernels import thin_products
-from jirx.kernels.machine.language import Int, Pointer, loop, smaller
+from jirx.kernels.machine.language import Int, Pointer, Variable, lanes, loop, smaller, when
 from jirx.kernels.machine.routines import Kernel, Task, Words, share
 from jirx.kernels.machine.targets import Target
 from jirx.kernels.nests import locate, nest, rows_of
@@ -16,6 +16,7 @@ from jirx.kernels.panels import Packed, Packing, packed_now, panels_of
 from jirx.kernels.pending import Pending, Tensor, produced, require_floats, side_by_side, stored
 from jirx.kernels.plans import Plan
 from jirx.kernels.sinks import Sink, SinkRecord
+from jirx.kernels.strips import Strips, stripping
 from jirx.kernels.tiles import (
     FLOATS_IN_LINE,
     MOST_ROWS,
@@ -30,6 +31,10 @@ from jirx.kernels.views import UncoveredError, View, divided_up, rounded_up
 
 # A block of rows meets every panel before the next block does, and should stay in the second-level cache.
 _BLOCK_FLOATS, _MOST_BLOCK_ROWS = 1 << 16, 384
+# Before the results in a task's memory lie the starts of a block's rows.
+_STARTS_FLOATS = 1024
+# So many rows share the copy of a strip.
+_MOST_STRIP_ROWS = 256
 # A batch of results goes to the sink while it is in the first-level cache.
 _BATCH_FLOATS = 1536
 # A float that another core wrote takes about so many times as long to reach as a weight.
@@ -56,25 +61,48 @@ def product(
     batch_rows: Int,
     pace: Int,
     tiling: Tiling,
+    strips: Strips,
+    strip_rows: Int,
     sink: SinkRecord,
 ) -> None:
     """Each task has some rows and panels of one group. `groups` locates a group's factors and results."""
     first_row, end_row = share(task.number // across % down, down, rows, tiling.height)
     panels = share(task.number % across, across, columns.divided_up(width))
     left_offset, right_offset, group_row, group_column = locate(groups, 4, task.number // (across * down))
-    values = task.local
-    starts = (values + (batch_rows + MOST_ROWS) * width).of("int64")
+    left, right = left + left_offset, right + right_offset
+    starts, values = task.local.of("int64"), task.local + _STARTS_FLOATS
 
-    with loop(first_row, end_row, block_rows) as block:
-        count = smaller(end_row - block, block_rows)
+    def locate_block(block: Int, most: Int) -> Int:
+        count = smaller(end_row - block, most)
         with rows_of(left_rows, block, count) as (index, offset):
             starts[index] = offset
         repeat_last_start(starts, count)
+        return count
+
+    def sample(row: Int, k: Int, tap: Int) -> Pointer:
+        return left + locate(left_rows, 1, first_row + row)[0] + taps[2 * tap + 1] + k
+
+    def offset_of(column: Int) -> Int:
+        return column // width * panel_stride + column % width
+
+    by_strips = Variable(strips.pay(sample, end_row - first_row, depth - lanes() + 1, taps[0]))
+    with when(by_strips.value), loop(first_row, end_row, strip_rows) as block:
+        count, end = locate_block(block, strip_rows), smaller(panels[1] * width, columns)
+        factors = Factors(left, starts, 1, right, pitch, taps, depth)
+        with loop(panels[0] * width, end, strips.width) as column:
+            length = smaller(end - column, strips.width)
+            ahead = right + (offset_of(column + length) - offset_of(column))
+            strips.multiply(factors, count, lambda place: offset_of(column + place), length, values, ahead)
+            by_strips.value &= strips.are_right(values, count, length)
+            sink.put(values, strips.width, group_row + block, count, group_column + column, length)
+
+    with when(~by_strips.value), loop(first_row, end_row, block_rows) as block:
+        count = locate_block(block, block_rows)
         with loop(*panels) as panel:
-            weights, column = right + right_offset + panel * panel_stride, panel * width
+            weights, column = right + panel * panel_stride, panel * width
             with loop(0, count, batch_rows) as batch:
                 height = smaller(count - batch, batch_rows)
-                factors = Factors(left + left_offset, starts + batch, 1, weights, pitch, taps, depth)
+                factors = Factors(left, starts + batch, 1, weights, pitch, taps, depth)
                 ahead = weights + panel_stride + batch // tiling.height * taps[0] * depth * pace
                 tiling.multiply(factors, height, values, width, ahead, pace)
                 row = group_row + block + batch
@@ -123,6 +151,8 @@ def multiply(plan: Plan, job: Product, sink: Sink) -> None:
     across = _even_parts(panel_count, wanted, plan.threads) if has_more_weights or rows <= 2 * height else 1
     if across == 1 and terms * columns > 8192:
         wanted = min(wanted, max(rows // (48 * plan.threads), 1) * plan.threads)
+        if wanted == 2 * plan.threads and rows < 128 * wanted and columns >= 16 * plan.lanes:
+            across = 2  # A thread's two tasks have the same rows, and it reads the weights once.
     down = min(divided_up(wanted, across), divided_up(rows, height))
     row_span = divided_up(divided_up(rows, height), down) * height
     batch_rows = max(_BATCH_FLOATS // width // height, 1) * height
@@ -130,6 +160,9 @@ def multiply(plan: Plan, job: Product, sink: Sink) -> None:
         min(max(_BLOCK_FLOATS // terms, 48), _MOST_BLOCK_ROWS) if terms * columns > 8192 else batch_rows
     )
     block_rows = rounded_up(divided_up(row_span, divided_up(row_span, block_rows)), height)
+    strip_rows = divided_up(row_span, divided_up(row_span, _MOST_STRIP_ROWS))
+    column_span = min(divided_up(panel_count, across) * width, columns)
+    strips = stripping(min(strip_rows, rows), len(taps), depth, column_span, plan.target)
 
     counting = [math.prod(group_shape[axis + 1 :]) for axis in range(rank)]
     results = (0, columns) if job.joins_columns else (rows, 0)
@@ -138,7 +171,7 @@ def multiply(plan: Plan, job: Product, sink: Sink) -> None:
         product.variant(),
         group_count * down * across,
         work,
-        (batch_rows + MOST_ROWS) * width + 2 * (block_rows + MOST_ROWS),
+        _STARTS_FLOATS + max((batch_rows + MOST_ROWS) * width, (strip_rows + 1) * strips[1]),
         left=left,
         left_rows=nest(left.shape[rank:-1], left.strides[rank:-1]),
         right=panels,
@@ -156,6 +189,8 @@ def multiply(plan: Plan, job: Product, sink: Sink) -> None:
         batch_rows=batch_rows,
         pace=min(divided_up(width * height, block_rows), FLOATS_IN_LINE),
         tiling=tiling(rows, width, plan.target),
+        strips=strips,
+        strip_rows=strip_rows,
         sink=sink.record(),
     )
 

@@ -1,13 +1,11 @@
 """Sums, maxima and minima over axes. The order of a sum follows from the sizes alone."""
 
 import math
-import operator
 from collections.abc import Callable, Sequence
 
 import numpy as np
 
 from jirx.kernels.chains import copying, of_floats
-from jirx.kernels.machine import functions
 from jirx.kernels.machine.language import (
     Int,
     Variable,
@@ -19,7 +17,7 @@ from jirx.kernels.machine.language import (
     smaller,
     vectors_of,
 )
-from jirx.kernels.machine.routines import Kernel, Task
+from jirx.kernels.machine.routines import Kernel, Record, Task
 from jirx.kernels.pending import (
     Tensor,
     dense,
@@ -33,15 +31,9 @@ from jirx.kernels.pending import (
     transposed,
 )
 from jirx.kernels.plans import Plan
-from jirx.kernels.sinks import Sink, SinkRecord, Source, SourceRecord
+from jirx.kernels.sinks import FOLDS, Sink, SinkRecord, Source, SourceRecord
 from jirx.kernels.views import Shape, View, divided_up, inverse, rounded_up
 
-# For each kind: how two values combine, and the value that changes nothing.
-_KINDS: dict[str, tuple[Callable[[Vector, Vector], Vector], float]] = {
-    "sum": (operator.add, 0.0),
-    "max": (functions.maximum, -math.inf),
-    "min": (functions.minimum, math.inf),
-}
 # No more terms than this are added one after another. That bounds the rounding error, and makes tasks.
 _CHUNK = 256
 # So many terms are computed at a time, and at most so many of one row.
@@ -50,7 +42,7 @@ _BATCH_FLOATS, _WIDEST = 4096, 1024
 
 def fold_row(kind: str, columns: Int, term: Callable[[Int, Vector | None], Vector]) -> Vector:
     """Writes the reduction of a row, given the code for the vector at a place. Every lane has the result."""
-    combine, neutral = _KINDS[kind]
+    combine, neutral = FOLDS[kind]
     total = Variable(constant(neutral))
     with loop(0, columns, _CHUNK * lanes()) as start:
         part = Variable(constant(neutral))
@@ -89,7 +81,8 @@ def reduce_rows(
 @Kernel
 def reduce_columns(
     task: Task,
-    source: SourceRecord,
+    sources: Record,
+    source_count: Int,
     rows: Int,
     columns: Int,
     width: Int,
@@ -99,35 +92,35 @@ def reduce_columns(
     *,
     kind: str,
 ) -> None:
-    """Reduces each chunk of the rows of each matrix to one row, `width` columns at a time."""
-    (combine, neutral), across, chunks = _KINDS[kind], columns.divided_up(width), rows.divided_up(_CHUNK)
-    terms, totals = task.local, task.local + batch_rows * width
+    """Reduces each chunk of the rows of each matrix to one row for each source, `width` columns at a time."""
+    across, chunks, totals = columns.divided_up(width), rows.divided_up(_CHUNK), task.local
     with loop(*task.share(pieces)) as piece:
         chunk, column = piece // across, piece % across * width
         first, length = chunk % chunks * _CHUNK, smaller(columns - column, width)
         end = smaller(first + _CHUNK, rows)
-        with loop(0, length, lanes()) as place:
-            (totals + place).store(constant(neutral))
-        with loop(first, end, batch_rows) as batch:
-            count = smaller(end - batch, batch_rows)
-            source.get(terms, width, chunk // chunks * rows + batch, count, column, length)
-            with loop(0, length, lanes()) as place:
-                total = Variable((totals + place).load())
-                with loop(0, count * width, width) as row:
-                    total.value = combine(total.value, (terms + row + place).load())
-                (totals + place).store(total.value)
-        sink.put(totals, 0, chunk, 1, column, length)
+        with loop(0, source_count * width, lanes()) as place:
+            (totals + place).store(constant(FOLDS[kind][1]))
+        with loop(first, end, batch_rows) as batch, loop(0, source_count) as index:
+            source, count = sources.read(index, SourceRecord), smaller(end - batch, batch_rows)
+            source.get(totals + index * width, 0, chunk // chunks * rows + batch, count, column, length)
+        sink.put(totals, width, chunk * source_count, source_count, column, length)
 
 
 def reduce(plan: Plan, x: Tensor, axes: Sequence[int], kind: str) -> Tensor:
     """Reduces axes to size 1. `kind` is "sum", "mean", "max" or "min". A chain before it fuses too."""
-    require_floats(x)
+    return reduce_together(plan, [x], axes, kind)[0]
+
+
+def reduce_together(plan: Plan, tensors: Sequence[Tensor], axes: Sequence[int], kind: str) -> list[Tensor]:
+    """Reduces tensors of one shape. If that is across rows, what they have in common is read once."""
+    require_floats(*tensors)
+    x = tensors[0]
     count = math.prod(x.shape[axis] for axis in axes)
     if count == 1:
-        return x
+        return list(tensors)
     if kind == "mean":
-        total = reduce(plan, x, axes, "sum")
-        return mapped(plan, of_floats(lambda x, y: x / y), [total, plan.constant(np.float32(count))])
+        totals, divisor = reduce_together(plan, tensors, axes, "sum"), plan.constant(np.float32(count))
+        return [mapped(plan, of_floats(lambda x, y: x / y), [total, divisor]) for total in totals]
     # The innermost axes in memory become the columns, whether they are reduced or kept.
     order = list(layout_of(x).order)
     by_rows, split = order[-1] in axes, len(order) - 1
@@ -136,10 +129,10 @@ def reduce(plan: Plan, x: Tensor, axes: Sequence[int], kind: str) -> Tensor:
     is_inner = (lambda axis: axis in axes) if by_rows else (lambda axis: axis in order[split:])
     arranged = tuple(sorted(order, key=lambda axis: (is_inner(axis), axis in axes)))
     outer = tuple(x.shape[axis] for axis in arranged if not is_inner(axis))
-    source = _source(plan, x, arranged, (*outer, x.size // math.prod(outer)))
-    result = _rows(plan, source, kind) if by_rows else _columns(plan, source, count, kind)
+    sources = [_source(plan, y, arranged, (*outer, x.size // math.prod(outer))) for y in tensors]
+    results = [_rows(plan, s, kind) for s in sources] if by_rows else _columns(plan, sources, count, kind)
     kept = tuple(1 if axis in axes else x.shape[axis] for axis in arranged)
-    return transposed(reshaped(plan, result, kept), inverse(arranged))
+    return [transposed(reshaped(plan, result, kept), inverse(arranged)) for result in results]
 
 
 def _source(plan: Plan, x: Tensor, order: Shape, shape: Shape) -> Source:
@@ -153,23 +146,26 @@ def _source(plan: Plan, x: Tensor, order: Shape, shape: Shape) -> Source:
     )
 
 
-def _planned(plan: Plan, kernel: Kernel, source: Source, kind: str, shape: Shape, **sizes: int) -> Tensor:
-    terms = source.operands[0]
+def _planned(
+    plan: Plan, kernel: Kernel, sources: Sequence[Source], kind: str, shape: Shape, **sizes: int
+) -> Tensor:
+    terms = sources[0].operands[0]
     vectors = terms.size // terms.shape[-1] * divided_up(terms.shape[-1], plan.lanes)
-    work = vectors * (len(source.chain.code.steps) + 6)
-    local = (sizes["batch_rows"] + 1) * (sizes["width"] + 1)
+    work = vectors * sum(len(source.chain.code.steps) + 6 for source in sources)
+    local = (sizes["batch_rows"] + len(sources)) * (sizes["width"] + 1)
     tasks = plan.task_count(work, sizes["pieces"])
 
     def produce(sink: Sink) -> None:
-        records = {"source": source.record(), "sink": sink.record()}
+        records = [source.record(kind if kernel is reduce_columns else None) for source in sources]
+        given = {"source": records[0], "sources": records, "source_count": len(records), **sizes}
         plan.run(
             kernel.variant(kind=kind),
             tasks,
             work,
             local,
-            **records,
+            **given,
             columns=terms.shape[-1],
-            **sizes,
+            sink=sink.record(),
         )
 
     return produced(shape, produce)
@@ -185,15 +181,17 @@ def _rows(plan: Plan, source: Source, kind: str) -> Tensor:
         "batch_rows": batch_rows,
         "pieces": divided_up(rows, batch_rows) * across,
     }
-    return reduce(plan, _planned(plan, reduce_rows, source, kind, (across, rows), **sizes), [0], kind)
+    return reduce(plan, _planned(plan, reduce_rows, [source], kind, (across, rows), **sizes), [0], kind)
 
 
-def _columns(plan: Plan, source: Source, rows: int, kind: str) -> Tensor:
-    terms: View = source.operands[0]
+def _columns(plan: Plan, sources: Sequence[Source], rows: int, kind: str) -> Sequence[Tensor]:
+    terms: View = sources[0].operands[0]
     columns, chunks = terms.shape[-1], divided_up(rows, _CHUNK)
     count, width = terms.size // (rows * columns), min(rounded_up(columns, plan.lanes), _WIDEST)
-    pieces = count * chunks * divided_up(columns, width)
+    pieces, shape = count * chunks * divided_up(columns, width), (count, chunks, len(sources), columns)
     sizes = {"rows": rows, "width": width, "batch_rows": _BATCH_FLOATS // width, "pieces": pieces}
-    return reduce(
-        plan, _planned(plan, reduce_columns, source, kind, (count, chunks, columns), **sizes), [1], kind
-    )
+    totals = reduce(plan, _planned(plan, reduce_columns, sources, kind, shape, **sizes), [1], kind)
+    if len(sources) == 1:
+        return [totals]
+    view = stored(plan, totals)
+    return [view.cut(2, index, index + 1) for index in range(len(sources))]

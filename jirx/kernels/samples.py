@@ -9,6 +9,7 @@ from jirx.kernels.machine import runtime
 from jirx.kernels.machine.language import Int, loop, stack
 from jirx.kernels.machine.routines import Kernel, Record, Task, Words
 from jirx.kernels.machine.threads import run_task
+from jirx.kernels.pending import Tensor, is_plain_map, stored
 from jirx.kernels.plans import Plan, Steps
 from jirx.kernels.views import ITEM_SIZES, Buffer, View
 
@@ -54,6 +55,14 @@ class PartPlan(Plan):
         buffer = Buffer(view.buffer.size - (self.batch - self.size) * max(stride, 0), owner=self)
         self._moving.append((buffer, view))
         return View(buffer, view.offset, (self.size, *view.shape[1:]), view.strides, view.dtype)
+
+    def share_of(self, x: Tensor) -> Tensor:
+        """A chain of views is computed part by part, so that its result never leaves the caches."""
+        if not is_plain_map(x):
+            return self.part_of(stored(self.whole, x))
+        order = (0, *(axis for axis in x.layout.order if axis))
+        layout = View.fresh((self.size, *x.shape[1:]), x.dtype, order)
+        return x._replace(layout=layout, operands=tuple(map(self.part_of, x.operands)))
 
     def plan_for(self, view: View) -> Plan:
         return self if view.buffer.owner in (self, None) else self.whole

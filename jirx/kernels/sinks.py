@@ -5,10 +5,13 @@ elementwise chain that follows, and writes the result with any strides. So every
 chain, and can write straight into a concatenation, while neither is compiled for the other.
 """
 
+import math
+import operator
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 from jirx.kernels.chains import Chain, Code
+from jirx.kernels.machine import functions
 from jirx.kernels.machine.language import Int, Pointer, Vector, loop, vectors_of
 from jirx.kernels.machine.routines import Record, Routine
 from jirx.kernels.nests import lines, nest
@@ -18,6 +21,12 @@ from jirx.kernels.views import View
 _ROUTINE, _NEST, _TENSORS = range(3)
 # A larger operand is in no near cache, and a narrow block of it is not what the CPU would fetch by itself.
 _UNCACHED = 1 << 20
+# For each kind of reduction: how two values combine, and the value that changes nothing.
+FOLDS: dict[str, tuple[Callable[[Vector, Vector], Vector], float]] = {
+    "sum": (operator.add, 0.0),
+    "max": (functions.maximum, -math.inf),
+    "min": (functions.minimum, math.inf),
+}
 
 
 class Sink(NamedTuple):
@@ -46,15 +55,15 @@ class Source(NamedTuple):
     chain: Chain
     operands: tuple[View, ...]
 
-    def record(self) -> list[Any]:
-        """What a kernel takes as a `SourceRecord`."""
-        return _record(self.chain, self.operands, [])
+    def record(self, fold: str | None = None) -> list[Any]:
+        """What a kernel takes as a `SourceRecord`. With one of the `FOLDS`, it adds to what is there."""
+        return _record(self.chain, self.operands, [], fold)
 
 
-def _record(chain: Chain, operands: Sequence[View], outs: list[View]) -> list[Any]:
+def _record(chain: Chain, operands: Sequence[View], outs: list[View], fold: str | None = None) -> list[Any]:
     views = [*operands, *outs]
     reads = tuple([_way_to_read(view, len(chain.inputs) > len(operands)) for view in operands])
-    routine = run_chain.variant(code=chain.code, reads=reads, has_out=bool(outs))
+    routine = run_chain.variant(code=chain.code, reads=reads, has_out=bool(outs), fold=fold)
     rows = nest(views[0].shape[:-1], *[view.strides[:-1] for view in views])
     return [
         routine,
@@ -103,6 +112,7 @@ def run_chain(
     code: Code,
     reads: tuple[str, ...],
     has_out: bool,
+    fold: str | None,
 ) -> None:
     inputs = code.dtypes("input")
     takes_values = len(inputs) > len(reads)
@@ -128,4 +138,8 @@ def run_chain(
                         vectors.append((starts[i] + place * steps[i]).gather(steps[i], mask))
                     else:
                         vectors.append(held[i] if i in held else (starts[i] + place).load(mask))
-                ((starts[-1] if has_out else block) + place).store(code.evaluate(vectors, numbers), mask)
+                out, result = (starts[-1] if has_out else block) + place, code.evaluate(vectors, numbers)
+                if fold:  # That memory is the kernel's own, in whole vectors.
+                    out.store(FOLDS[fold][0](out.load(), result))
+                else:
+                    out.store(result, mask)

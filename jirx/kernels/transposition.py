@@ -1,6 +1,7 @@
 """Copies floats between tensors whose elements lie side by side along different axes."""
 
 import math
+from collections.abc import Callable
 
 from jirx.kernels.machine.language import (
     Int,
@@ -16,11 +17,13 @@ from jirx.kernels.machine.language import (
 from jirx.kernels.machine.routines import Kernel, Task, Words
 from jirx.kernels.nests import locate, nest
 from jirx.kernels.plans import Plan
-from jirx.kernels.views import View, divided_up
+from jirx.kernels.tiles import FLOATS_IN_LINE
+from jirx.kernels.views import View, divided_up, rounded_up
 
 # Up to this many rows, as in a colour image or a channel shuffle, are woven together without a full square.
 _FEW_ROWS = 4
-_MOST_ROWS = 1024
+# A piece reads part of a line from so many rows, which the cache still has for the next piece.
+_BAND = 64
 
 
 def _zipped(vectors: list[Vector]) -> list[Vector]:
@@ -52,7 +55,7 @@ def transposition(
     x: Pointer,
     out: Pointer,
     matrices: Words,
-    strips: Int,
+    pieces: Int,
     rows: Int,
     columns: Int,
     x_pitch: Int,
@@ -60,11 +63,11 @@ def transposition(
     *,
     few_rows: int | None,
 ) -> None:
-    """Transposes matrices of `rows` by `columns`. Each task takes some strips, one vector wide."""
-    across = columns.divided_up(lanes())
-    with loop(*task.share(strips)) as strip:
-        column = strip % across * lanes()
-        x_offset, out_offset = locate(matrices, 2, strip // across)
+    """Transposes matrices of `rows` by `columns`. Each task takes some pieces, one vector wide."""
+    across, down = columns.divided_up(lanes()), rows.divided_up(_BAND)
+    with loop(*task.share(pieces)) as piece:
+        column, band = piece % across * lanes(), piece // across % down * _BAND
+        x_offset, out_offset = locate(matrices, 2, piece // (across * down))
         source, destination = x + x_offset + column, out + out_offset + column * out_pitch
         width = smaller(columns - column, lanes())
         if few_rows:
@@ -75,19 +78,25 @@ def transposition(
                     mask = None if is_whole else first_lanes(width * few_rows - index * lanes())
                     (destination + index * lanes()).store(vector, mask)
         else:
-            with loop(0, rows, lanes()) as row:
-                _square(source + row * x_pitch, x_pitch, destination + row, out_pitch, rows - row, width)
+            with loop(band, smaller(band + _BAND, rows), lanes()) as row:
+                corner = source + row * x_pitch
+                for r in range(lanes()):
+                    (corner + x_pitch * r + 2 * FLOATS_IN_LINE).prefetch()
+                square(lambda r: corner + x_pitch * r, destination + row, out_pitch, rows - row, width)
 
 
-def _square(x: Pointer, x_pitch: Int, out: Pointer, out_pitch: Int, height: Int, width: Int) -> None:
+def square(
+    row_at: Callable[[Int | int], Pointer], out: Pointer, out_pitch: Int | int, height: Int, width: Int
+) -> None:
+    """Transposes a vector from each of the first rows, or as much as there is of `height` by `width`."""
     for is_whole in either((height >= lanes()) & width.equals(lanes())):
         if is_whole:
-            for column, vector in enumerate(_zipped([(x + x_pitch * r).load() for r in range(lanes())])):
+            for column, vector in enumerate(_zipped([row_at(r).load() for r in range(lanes())])):
                 (out + out_pitch * column).store(vector)
             continue
         # Rows past the end repeat the last one, and are masked when they are stored.
         inside, stored = first_lanes(width), first_lanes(smaller(height, lanes()))
-        vectors = [(x + x_pitch * smaller(height - 1, row)).load(inside) for row in range(lanes())]
+        vectors = [row_at(smaller(height - 1, row)).load(inside) for row in range(lanes())]
         for column, vector in enumerate(_zipped(vectors)):
             with when(width > column):
                 (out + out_pitch * column).store(vector, stored)
@@ -109,22 +118,11 @@ def transpose(plan: Plan, x: View, out: View) -> None:
     order = [*(other for other in range(x.ndim - 1) if other != axis), x.ndim - 1, axis]
     x, out = x.transpose(order), out.transpose(order)  # type: ignore[arg-type]
     *outer, rows, columns = x.shape
-    if rows > _MOST_ROWS and columns < plan.threads * plan.lanes:
-        # A tall matrix has too few strips for the threads, so it becomes several.
-        whole = rows - rows % _MOST_ROWS
-        if whole < rows:
-            _plan(plan, x.cut(-2, whole, None), out.cut(-2, whole, None))
-        shape = (*outer, whole // _MOST_ROWS, _MOST_ROWS, columns)
-        x, out = (view.cut(-2, 0, whole).reshape(shape) for view in (x, out))
-    _plan(plan, x, out)
-
-
-def _plan(plan: Plan, x: View, out: View) -> None:
-    *outer, rows, columns = x.shape
-    strips = math.prod(outer) * divided_up(columns, plan.lanes)
+    columns_of_vectors = math.prod(outer) * divided_up(columns, plan.lanes)
     few_rows = rows if rows <= _FEW_ROWS and out.strides[-1] == rows else None
-    work = strips * (few_rows or divided_up(rows, plan.lanes) * plan.lanes) * 10
-    tasks = plan.task_count(work, strips)
+    work = columns_of_vectors * (few_rows or rounded_up(rows, plan.lanes)) * 10
+    pieces = columns_of_vectors * divided_up(rows, _BAND)
+    tasks = plan.task_count(work, pieces)
     plan.run(
         transposition.variant(few_rows=few_rows),
         tasks,
@@ -132,7 +130,7 @@ def _plan(plan: Plan, x: View, out: View) -> None:
         x=x,
         out=out,
         matrices=nest(tuple(outer), x.strides[:-2], out.strides[:-2]),
-        strips=strips,
+        pieces=pieces,
         rows=rows,
         columns=columns,
         x_pitch=x.strides[-2],

@@ -217,10 +217,6 @@ def filter_gradient(
         apart = view.reshape((*view.shape[:-1], groups, view.shape[-1] // groups))
         return apart.transpose((view.ndim - 1, *range(view.ndim - 1), view.ndim))
 
-    if math.prod(window) == 1 and depth >= plan.lanes:
-        # With the outputs as rows, the result is laid out as the filter is.
-        columns = by_group(seen.reshape((*pulled.shape[:-1], x.shape[-1])))
-        return reshaped(plan, sum_outer_products(plan, by_group(pulled), columns), shape)
     sums = sum_outer_products(plan, by_group(seen), by_group(pulled))
     return reshaped(
         plan, transposed(sums, (0, rank + 2, rank + 1, *range(1, rank + 1))), (outputs, depth, *window)

@@ -1,7 +1,9 @@
 """Sums of products over many pixels or samples, which is what the gradient of a weight is."""
 
+import contextlib
 import itertools
 import math
+from collections.abc import Iterator
 
 from jirx.kernels.machine.functions import of_member
 from jirx.kernels.machine.language import (
@@ -12,16 +14,19 @@ from jirx.kernels.machine.language import (
     integer,
     lanes,
     loop,
+    select,
     smaller,
     stack,
     vectors_of,
+    when,
 )
 from jirx.kernels.machine.routines import Kernel, Task, Words
-from jirx.kernels.nests import lines, nest
+from jirx.kernels.nests import lines, locate, nest
 from jirx.kernels.pending import Tensor, produced, reshaped
 from jirx.kernels.plans import Plan
 from jirx.kernels.reductions import reduce
 from jirx.kernels.sinks import Sink, SinkRecord
+from jirx.kernels.strips import NO_STRIPS, Strips, chunk_depth, stripping
 from jirx.kernels.tiles import (
     FLOATS_IN_LINE,
     MOST_ROWS,
@@ -32,10 +37,13 @@ from jirx.kernels.tiles import (
     tile_rows,
     tiling,
 )
+from jirx.kernels.transposition import square
 from jirx.kernels.views import View, divided_up, rounded_up
 
 # So many pixels of both factors are copied at a time, and a panel of them stays in the first-level cache.
 _CHUNK = 96
+# The copy has a row for each channel, at a pitch that spreads them over all sets of the cache.
+_PITCH = 112
 # The sums of one task, which stay in the second-level cache.
 _MOST_ROWS, _MOST_COLUMNS = 288, 256
 # A result too small for this many tasks has its pixels split. The number is fixed, as it orders the sum.
@@ -75,8 +83,8 @@ def outer_products(
     columns: Int,
     panel_span: Int,
     width: Int,
-    pitch: Int,
     tiling: Tiling,
+    strips: Strips,
     sink: SinkRecord,
 ) -> None:
     down, across = rows.divided_up(row_span), columns.divided_up(width * panel_span)
@@ -86,38 +94,84 @@ def outer_products(
     first_pixel, group = matrix // groups * pixel_span, matrix % groups
     height, end_pixel = smaller(rows - first_row, row_span), smaller(first_pixel + pixel_span, pixels)
     end_column = smaller(first_column + width * panel_span, columns)
-    near_right = task.local
+    left, right = left + group * left_group_stride, right + group * right_group_stride
+    near_right, spare_rows = task.local, row_span + MOST_ROWS
     near_left = near_right + width * _CHUNK
-    sums = near_left + pitch * _CHUNK
-    starts = (sums + (row_span + MOST_ROWS) * width * panel_span).of("int64")
+    sums = near_left + spare_rows * _PITCH
+    starts = stack(_MOST_ROWS + 2 * MOST_ROWS, "int64")
     left_offsets, right_offsets, taps = stack(_CHUNK, "int64"), stack(_CHUNK, "int64"), one_tap()
     with loop(0, height + MOST_ROWS) as row:
-        starts[row] = smaller(row, height - 1)
+        starts[row] = smaller(row, height - 1) * _PITCH
 
-    def bring(
-        source: Pointer, offsets: Pointer, count: Int, length: Int, out: Pointer, out_pitch: Int
-    ) -> None:
+    @contextlib.contextmanager
+    def chunks(most: int) -> Iterator[tuple[Int, Int]]:
+        """Transposes some pixels of the left factor at a time. Yields how many, and how many came before."""
+        with loop(first_pixel, end_pixel, most) as chunk:
+            count = smaller(end_pixel - chunk, most)
+            with lines(pixel_nest, 2, chunk, count) as line, loop(0, line.length) as index:
+                left_offsets[line.done + index] = line.offsets[0] + index * line.strides[0]
+                right_offsets[line.done + index] = line.offsets[1] + index * line.strides[1]
+            with (
+                lines(row_nest, 1, first_row, height) as run,
+                loop(0, count, lanes()) as pixel,
+                loop(0, run.length, lanes()) as row,
+            ):
+                source, out = left + run.offsets[0] + row, near_left + (run.done + row) * _PITCH + pixel
+                length = smaller(run.length - row, lanes())
+                square(lambda r: source + left_offsets[pixel + r], out, _PITCH, count - pixel, length)
+            yield count, chunk - first_pixel
+
+    @contextlib.contextmanager
+    def column_blocks(step: Int) -> Iterator[tuple[Int, Int, Pointer]]:
+        with loop(first_column, end_column, step) as column:
+            yield column, smaller(end_column - column, step), sums + (column - first_column) * spare_rows
+
+    def sample(pixel: Int, row: Int) -> Pointer:
+        (start,) = locate(row_nest, 1, (first_row + row) // lanes() * lanes())
+        return left + locate(pixel_nest, 2, first_pixel + pixel)[0] + start
+
+    def right_after(column: Int, count: Int) -> Pointer:
+        """Where the right factor is read next, as far as its pixels lie evenly."""
+        return (
+            right
+            + right_offsets[0]
+            + select(column < end_column, column, count * right_stride + first_column)
+        )
+
+    left_stride, right_stride = pixel_nest[2], pixel_nest[3]
+    by_strips = Variable(strips.pay(sample, end_pixel - first_pixel, height))
+    with when(by_strips.value):
+        with chunks(chunk_depth()) as (count, done), column_blocks(strips.width) as (column, length, out):
+            factors = Factors(
+                near_left, starts, 1, right + right_offsets[0] + column, right_stride, taps, count
+            )
+            strips.multiply(factors, height, integer, length, out, right_after(column + length, count), done)
+        with column_blocks(strips.width) as (_, length, out):
+            by_strips.value &= strips.are_right(out, height, length)
+    with (
+        when(~by_strips.value),
+        chunks(_CHUNK) as (count, done),
+        column_blocks(width) as (column, length, out),
+    ):
         with loop(0, count) as pixel:
+            source = right + right_offsets[pixel] + column
             for place, mask in vectors_of(length):
-                (out + pixel * out_pitch + place).store((source + offsets[pixel] + place).load(mask))
-
-    with loop(first_pixel, end_pixel, _CHUNK) as chunk:
-        count = smaller(end_pixel - chunk, _CHUNK)
-        with lines(pixel_nest, 2, chunk, count) as line, loop(0, line.length) as index:
-            left_offsets[line.done + index] = line.offsets[0] + index * line.strides[0]
-            right_offsets[line.done + index] = line.offsets[1] + index * line.strides[1]
-        with lines(row_nest, 1, first_row, height) as run:
-            source = left + group * left_group_stride + run.offsets[0]
-            bring(source, left_offsets, count, run.length, near_left + run.done, pitch)
-        with loop(first_column, end_column, width) as column:
-            source = right + group * right_group_stride + column
-            bring(source, right_offsets, count, smaller(columns - column, width), near_right, width)
-            factors = Factors(near_left, starts, pitch, near_right, width, taps, count)
-            out = sums + (column - first_column) * (row_span + MOST_ROWS)
-            tiling.multiply(factors, height, out, width, near_right, adds=chunk - first_pixel)
-    with loop(first_column, end_column, width) as column:
-        out = sums + (column - first_column) * (row_span + MOST_ROWS)
-        sink.put(out, width, matrix * rows + first_row, height, column, smaller(columns - column, width))
+                (near_right + pixel * width + place).store((source + place).load(mask))
+        # The first tiles take turns to fetch a line for each pixel: of the next panel, and of the next chunk.
+        next_left = left + left_offsets[0] + count * left_stride + first_row + (column - first_column)
+        fetching = smaller(height // tiling.height, 2 * width.divided_up(FLOATS_IN_LINE))
+        with loop(0, fetching + 1) as tile:
+            row, is_right, is_rest = tile * tiling.height, (tile % 2).equals(0), tile.equals(fetching)
+            ahead = select(is_right, right_after(column + length, count), next_left) + (
+                tile // 2 * FLOATS_IN_LINE + FLOATS_IN_LINE // 2
+            )
+            pace = select(is_rest, integer(0), select(is_right, right_stride, left_stride))
+            factors = Factors(near_left, starts + row, 1, near_right, width, taps, count)
+            some = select(is_rest, height - row, tiling.height)
+            tiling.multiply(factors, some, out + row * width, width, ahead, pace, done)
+    step = select(by_strips.value, strips.width, width)
+    with column_blocks(step) as (column, length, out):
+        sink.put(out, step, matrix * rows + first_row, height, column, length)
 
 
 def sum_outer_products(plan: Plan, left: View, right: View) -> Tensor:
@@ -135,17 +189,23 @@ def sum_outer_products(plan: Plan, left: View, right: View) -> Tensor:
     tasks = groups * divided_up(rows, row_span) * divided_up(panels, panel_span)
     work = groups * pixels * rows * panels * width // plan.lanes
     parts, pixel_span = split_sum(pixels, tasks, work, 4 * _CHUNK)
-    pitch = odd_lines(row_span + plan.lanes)
+    column_span = width * panel_span
+    pixel_nest = nest(tuple(pixel_shape), left.strides[1:rank], right.strides[1:rank])
+    # Strips load whole vectors of both factors, and those on the right from rows that lie evenly.
+    is_even = right.reshaped((groups, pixels, columns)) is not None
+    strips = NO_STRIPS
+    if is_even and columns % plan.lanes == row_nest[1] % plan.lanes == 0:
+        strips = stripping(min(row_span, rows), 1, pixel_span, min(column_span, columns), plan.target)
 
     def produce(sink: Sink) -> None:
         plan.run(
             outer_products.variant(),
             parts * tasks,
             work,
-            (width + pitch) * _CHUNK + (row_span + MOST_ROWS) * (width * panel_span + 2),
+            width * _CHUNK + (row_span + MOST_ROWS) * (_PITCH + column_span + strips[1]),
             left=left,
             right=right,
-            pixel_nest=nest(tuple(pixel_shape), left.strides[1:rank], right.strides[1:rank]),
+            pixel_nest=pixel_nest,
             row_nest=row_nest,
             left_group_stride=left.strides[0],
             right_group_stride=right.strides[0],
@@ -157,8 +217,8 @@ def sum_outer_products(plan: Plan, left: View, right: View) -> Tensor:
             columns=columns,
             panel_span=panel_span,
             width=width,
-            pitch=pitch,
-            tiling=tiling(rows, width, plan.target, is_spread=True),
+            tiling=tiling(rows, width, plan.target),
+            strips=strips,
             sink=sink.record(),
         )
 

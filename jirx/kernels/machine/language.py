@@ -113,6 +113,9 @@ class Int(Value):
     __sub__ = _on_ints("sub")
     __floordiv__ = _on_ints("udiv")
     __mod__ = _on_ints("urem")
+    __and__ = _on_ints("and_")
+    __or__ = _on_ints("or_")
+    __lshift__ = _on_ints("shl")
     __lt__ = _comparing_ints("<")
     __le__ = _comparing_ints("<=")
     __gt__ = _comparing_ints(">")
@@ -121,6 +124,13 @@ class Int(Value):
 
     def divided_up(self, divisor: "Int | int") -> "Int":
         return (self + divisor - 1) // divisor
+
+    def bit_count(self) -> "Int":
+        return Int(call("llvm.ctpop.i64", WORD, self.llvm))
+
+    def lowest_bit(self) -> "Int":
+        """The place of the lowest bit that is set. There must be one."""
+        return Int(call("llvm.cttz.i64", WORD, self.llvm, BIT(1)))
 
 
 def integer(x: Int | int) -> Int:
@@ -231,6 +241,10 @@ class Vector(Value):
             x = combine(x, x.shuffled(x, [lane ^ distance for lane in range(lanes())]))
             distance //= 2
         return x
+
+    def as_bits(self) -> Int:
+        """A mask as a number, with a bit for each lane."""
+        return Int(builder().zext(builder().bitcast(self.llvm, ir.IntType(lanes())), WORD))
 
     def any(self) -> Flag:
         return Flag(call(f"llvm.vector.reduce.or.v{lanes()}i1", BIT, self.llvm))

@@ -50,7 +50,7 @@ class Record:
         base = Pointer(builder().load((self.bases + word // (1 << OFFSET_BITS)).llvm, typ=ADDRESS), "bool")
         return (base + word % (1 << OFFSET_BITS)).of(dtype)
 
-    def read(self, index: int, kind: Any) -> Any:
+    def read(self, index: Int | int, kind: Any) -> Any:
         """Reads a word as the annotation `kind` asks."""
         if kind is Int:
             return self[index]

@@ -10,7 +10,6 @@ operands and results, and their addresses. One executable of that kind runs any 
 
 import ctypes
 import functools
-import mmap
 import sys
 import threading
 from collections.abc import Sequence
@@ -166,8 +165,8 @@ def _find(directory: Pointer, key: Int) -> Int:
 def _ask_for_huge_pages(address: Int, size: Int) -> None:
     """To touch fresh memory in pages of 4 KB can take longer than the work that is done in it."""
     if sys.platform == "linux":
-        start = address // mmap.PAGESIZE * mmap.PAGESIZE
-        call("madvise", INT32, Words.at(start).llvm, (address + size - start).llvm, INT32(_MADV_HUGEPAGE))
+        start, end = address // _HUGE_PAGE * _HUGE_PAGE, (address + size).divided_up(_HUGE_PAGE) * _HUGE_PAGE
+        call("madvise", INT32, Words.at(start).llvm, (end - start).llvm, INT32(_MADV_HUGEPAGE))
 
 
 class _Arena:

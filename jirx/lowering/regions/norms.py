@@ -16,12 +16,15 @@ from jirx.core.registry import argument, op
 from jirx.core.signatures import Tensor as Array
 from jirx.kernels.normalizations import normalize
 from jirx.kernels.pending import Tensor
+from jirx.kernels.reductions import reduce_together
 from jirx.kernels.views import UncoveredError, View
 from jirx.lowering.regions.planner import Planner
 from jirx.lowering.regions.pullbacks import gradient_rule
 from jirx.lowering.regions.rules import rule
 
 BATCH_NORMS = ("batch_norm", "sync_batch_norm")
+# A smaller batch is still in the cache when it is read again.
+_LEAST_FOR_ONE_PASS = 1 << 18
 
 
 def _scaled_and_shifted(planner: Planner, x: Tensor, scale: Any, bias: Any, shape: Sequence[int]) -> Tensor:
@@ -139,6 +142,26 @@ def _uses_batch(op: ir.Op) -> bool:
     return not is_frozen and not argument(op, "use_global_stats")
 
 
+def _moments(planner: Planner, x: View, axes: Sequence[int]) -> tuple[View, View]:
+    """The mean and the variance of a batch, in one pass over most of it.
+
+    Squares are taken around the mean of an eighth. That is within three deviations of the true mean, so
+    making up for it cancels three bits at most.
+    """
+    is_large = x.size >= _LEAST_FOR_ONE_PASS and x.shape[0] > 1
+    some = x.cut(0, 0, math.ceil(x.shape[0] / 8)) if is_large else x
+    guess = planner.store(planner.reduce(some, axes, "mean"))
+    squares = _deviations(planner, x, guess)
+    if not is_large:
+        return guess, planner.store(planner.reduce(squares, axes, "mean"))
+    total, around_guess = reduce_together(planner.plan, [x, squares], axes, "mean")
+    mean = planner.store(total)
+    variance = planner.apply(
+        lambda v, mean, guess: jnp.maximum(v - (mean - guess) ** 2, 0), around_guess, mean, guess
+    )
+    return mean, planner.store(variance)
+
+
 @rule(" ".join(BATCH_NORMS), is_heavy=True, admits=_uses_batch, results=(0, 1, 2, 3, 4))
 def _batch_norm(
     planner: Planner,
@@ -156,8 +179,7 @@ def _batch_norm(
     others, channels = [i for i in range(x.ndim) if i != axis], x.shape[axis]
     if x.size == channels or {mean.shape, variance.shape} != {(channels,)}:
         raise UncoveredError(f"a batch of {x.shape} does not suit statistics of {mean.shape}")
-    centre = planner.store(planner.reduce(view, others, "mean"))
-    spread = planner.store(planner.reduce(_deviations(planner, view, centre), others, "mean"))
+    centre, spread = _moments(planner, view, others)
     inverse = _inverse_spread(planner, spread, epsilon)
     shares = np.float32(momentum), np.float32(1 - momentum)
     running = (
@@ -220,10 +242,8 @@ def _batch_norm_gradient(
     others, vector = [i for i in range(x.ndim) if i != axis], _per_channel(x, axis)
     mean, inverse = (planner.reshape(hint, *vector) for hint in hints)
     unit = _standardized(planner, x, mean, inverse)
-    sums = [
-        planner.store(planner.reduce(y, others))
-        for y in (dy, planner.apply(lambda dy, unit: dy * unit, dy, unit))
-    ]
+    terms = dy, planner.apply(lambda dy, unit: dy * unit, dy, unit)
+    sums = list(map(planner.store, reduce_together(planner.plan, terms, others, "sum")))
     found: dict[str, Tensor] = {"bias": sums[0], "scale": sums[1]}
     if "x" in wanted:
         count = np.float32(x.size // x.shape[axis])

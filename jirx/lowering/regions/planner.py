@@ -168,16 +168,17 @@ class Planner:
                 self._parts, batched = PartPlan(self.plan, env[x].shape[0], size), [x]
         if not batched or not self._parts:
             return False
-        outside = {value: self._shared(env[value]) for value in node.operands if value not in self._in_parts}
-        env |= outside | {v: self._parts.part_of(self.tensor(outside[v])) for v in batched if v in outside}
+        outside = {value: env[value] for value in node.operands if value not in self._in_parts}
+        for value, x in outside.items():
+            if value in batched:
+                env[value] = self._parts.share_of(self.tensor(x))
+            elif isinstance(x, Pending):
+                env[value] = self.store(x)
         self.plan = self._parts
         self._run(node)
         self.plan = self._parts.whole
         env |= outside
         return True
-
-    def _shared(self, x: Any) -> Any:
-        return self.store(x) if isinstance(x, Pending) else x
 
     def _join_parts(self, place: int) -> None:
         """Ends the steps that run part by part, and gathers the values that are read from `place` on."""
