@@ -39,6 +39,9 @@ _MOST_STRIP_ROWS = 256
 _BATCH_FLOATS = 1536
 # A float that another core wrote takes about so many times as long to reach as a weight.
 _CROSSING_COST = 3
+# Tensors that no cache holds are quicker to read and write in long runs. So for a result of this size, a batch
+# has up to so many columns, from panels that together have up to so many weights.
+_LARGE_RESULT, _SWEEP_COLUMNS, _SWEEP_WEIGHTS = 1 << 20, 256, 1 << 16
 
 
 @Kernel
@@ -59,6 +62,7 @@ def product(
     across: Int,
     block_rows: Int,
     batch_rows: Int,
+    sweep: Int,
     pace: Int,
     tiling: Tiling,
     strips: Strips,
@@ -98,15 +102,15 @@ def product(
 
     with when(~by_strips.value), loop(first_row, end_row, block_rows) as block:
         count = locate_block(block, block_rows)
-        with loop(*panels) as panel:
-            weights, column = right + panel * panel_stride, panel * width
-            with loop(0, count, batch_rows) as batch:
-                height = smaller(count - batch, batch_rows)
+        with loop(*panels, sweep) as first, loop(0, count, batch_rows) as batch:
+            height, end = smaller(count - batch, batch_rows), smaller(first + sweep, panels[1])
+            with loop(first, end) as panel:
+                weights = right + panel * panel_stride
                 factors = Factors(left, starts + batch, 1, weights, pitch, taps, depth)
-                ahead = weights + panel_stride + batch // tiling.height * taps[0] * depth * pace
-                tiling.multiply(factors, height, values, width, ahead, pace)
-                row = group_row + block + batch
-                sink.put(values, width, row, height, group_column + column, smaller(columns - column, width))
+                ahead = weights + sweep * panel_stride + batch // tiling.height * taps[0] * depth * pace
+                tiling.multiply(factors, height, values + (panel - first) * width, sweep * width, ahead, pace)
+            column, length = first * width, smaller(end * width, columns) - first * width
+            sink.put(values, sweep * width, group_row + block + batch, height, group_column + column, length)
 
 
 class Product(NamedTuple):
@@ -155,13 +159,13 @@ def multiply(plan: Plan, job: Product, sink: Sink) -> None:
             across = 2  # A thread's two tasks have the same rows, and it reads the weights once.
     down = min(divided_up(wanted, across), divided_up(rows, height))
     row_span = divided_up(divided_up(rows, height), down) * height
-    batch_rows = max(_BATCH_FLOATS // width // height, 1) * height
-    block_rows = (
-        min(max(_BLOCK_FLOATS // terms, 48), _MOST_BLOCK_ROWS) if terms * columns > 8192 else batch_rows
-    )
-    block_rows = rounded_up(divided_up(row_span, divided_up(row_span, block_rows)), height)
-    strip_rows = divided_up(row_span, divided_up(row_span, _MOST_STRIP_ROWS))
-    column_span = min(divided_up(panel_count, across) * width, columns)
+    own_panels, most = divided_up(panel_count, across), min(_SWEEP_WEIGHTS // terms, _SWEEP_COLUMNS) // width
+    sweep = _evened(own_panels, max(most, 1)) if sink.out.size >= _LARGE_RESULT else 1
+    batch_rows = max(_BATCH_FLOATS // width // min(sweep, 3) // height, 1) * height
+    block_rows = min(max(_BLOCK_FLOATS // terms, 48), _MOST_BLOCK_ROWS) if terms * columns > 8192 else batch_rows
+    block_rows = rounded_up(_evened(row_span, block_rows), height)
+    strip_rows = _evened(row_span, _MOST_STRIP_ROWS)
+    column_span = min(own_panels * width, columns)
     strips = stripping(min(strip_rows, rows), len(taps), depth, column_span, plan.target)
 
     counting = [math.prod(group_shape[axis + 1 :]) for axis in range(rank)]
@@ -171,7 +175,7 @@ def multiply(plan: Plan, job: Product, sink: Sink) -> None:
         product.variant(),
         group_count * down * across,
         work,
-        _STARTS_FLOATS + max((batch_rows + MOST_ROWS) * width, (strip_rows + 1) * strips[1]),
+        _STARTS_FLOATS + max((batch_rows + MOST_ROWS) * sweep * width, (strip_rows + 1) * strips[1]),
         left=left,
         left_rows=nest(left.shape[rank:-1], left.strides[rank:-1]),
         right=panels,
@@ -187,12 +191,18 @@ def multiply(plan: Plan, job: Product, sink: Sink) -> None:
         across=across,
         block_rows=block_rows,
         batch_rows=batch_rows,
+        sweep=sweep,
         pace=min(divided_up(width * height, block_rows), FLOATS_IN_LINE),
         tiling=tiling(rows, width, plan.target),
         strips=strips,
         strip_rows=strip_rows,
         sink=sink.record(),
     )
+
+
+def _evened(count: int, most: int) -> int:
+    """The size of the fewest equal pieces of `count` that have at most `most`."""
+    return divided_up(count, divided_up(count, most))
 
 
 def _even_parts(count: int, wanted: int, threads: int) -> int:

@@ -3,13 +3,11 @@
 A part stays in that core's caches from layer to layer, and no thread waits for another in between.
 """
 
-from typing import Any
-
 from jirx.kernels.machine import runtime
 from jirx.kernels.machine.language import Int, loop, stack
 from jirx.kernels.machine.routines import Kernel, Record, Task, Words
 from jirx.kernels.machine.threads import run_task
-from jirx.kernels.pending import Tensor, is_plain_map, stored
+from jirx.kernels.pending import Tensor, is_plain_map, layout_of, stored, write
 from jirx.kernels.plans import Plan, Steps
 from jirx.kernels.views import ITEM_SIZES, Buffer, View
 
@@ -44,17 +42,18 @@ class PartPlan(Plan):
         vars(self).update(vars(whole))  # They fill one table.
         self.threads, self.steps, self.work = 1, Steps(), []
         self.whole, self.batch, self.size = whole, batch, size
-        self._moving: list[tuple[Buffer, View]] = []
+        self._moving: list[tuple[Buffer, View, int]] = []
         self._shared: dict[Buffer, None] = {}
 
     def part_of(self, view: View) -> View:
-        stride = view.strides[0] * ITEM_SIZES[view.dtype]
+        """The rows of a part, where the first axis is the batch or has some other number for each part."""
+        rows, stride = view.shape[0] * self.size // self.batch, view.strides[0] * ITEM_SIZES[view.dtype]
         if stride == 0:
-            return view.cut(0, 0, self.size)
+            return view.cut(0, 0, rows)
         # What the part that lies last has left of the buffer. In a reversed batch that is the first.
-        buffer = Buffer(view.buffer.size - (self.batch - self.size) * max(stride, 0), owner=self)
-        self._moving.append((buffer, view))
-        return View(buffer, view.offset, (self.size, *view.shape[1:]), view.strides, view.dtype)
+        buffer = Buffer(view.buffer.size - (view.shape[0] - rows) * max(stride, 0), owner=self)
+        self._moving.append((buffer, View(view.buffer, 0, (), (), view.dtype), rows * stride))
+        return View(buffer, view.offset, (rows, *view.shape[1:]), view.strides, view.dtype)
 
     def share_of(self, x: Tensor) -> Tensor:
         """A chain of views is computed part by part, so that its result never leaves the caches."""
@@ -63,6 +62,13 @@ class PartPlan(Plan):
         order = (0, *(axis for axis in x.layout.order if axis))
         layout = View.fresh((self.size, *x.shape[1:]), x.dtype, order)
         return x._replace(layout=layout, operands=tuple(map(self.part_of, x.operands)))
+
+    def stacked(self, x: Tensor) -> View:
+        """Returns a tensor of `whole` that has each part's `x` along a new first axis."""
+        order = (0, *(axis + 1 for axis in layout_of(x).order))
+        out = View.fresh((self.batch // self.size, *x.shape), x.dtype, order)
+        write(self, x, self.part_of(out).reshape(x.shape))
+        return out
 
     def plan_for(self, view: View) -> Plan:
         return self if view.buffer.owner in (self, None) else self.whole
@@ -75,14 +81,10 @@ class PartPlan(Plan):
 
     def finish(self) -> None:
         """Adds the one step of `whole` that runs all these."""
-        moving = [buffer for buffer, _ in self._moving]
+        moving = [buffer for buffer, _, _ in self._moving]
         private = [buffer for buffer in self.steps.buffers if buffer not in moving]
-        scratch_size, words = self.steps.place(private), list[Any]()
-        for _, view in self._moving:
-            words += (
-                View(view.buffer, 0, (), (), view.dtype),
-                self.size * view.strides[0] * ITEM_SIZES[view.dtype],
-            )
+        scratch_size = self.steps.place(private)
+        words = [word for _, start, step in self._moving for word in (start, step)]
         self.whole.give_own_bases([private, *([buffer] for buffer in moving)])
         for buffer in self._shared:
             self.whole.note_use(buffer)

@@ -48,6 +48,8 @@ def filter_packing(
     columns = shape[1] if is_transposed else shape[0] // groups
     if is_transposed:  # Each phase is a convolution with a smaller window and no stride.
         shape, strides = (*shape[:2], *map(operator.floordiv, shape[2:], strides)), (1,) * len(strides)
+    if depthwise.suits_wide_groups(groups, columns, shape[2:], target.lanes):
+        return Packing(not is_transposed, groups, target.lanes)
     most_vectors = winograd.WIDEST // target.lanes if winograd.suits(shape, groups, strides, dilations) else 4
     return Packing(not is_transposed, groups, best_width(columns, target, most_vectors))
 
@@ -70,7 +72,8 @@ def _offsets(shape: Shape, strides: Shape) -> list[int]:
 def _convolve(plan: Plan, x: Tensor, panels: View, sliding: Sliding, sink: Sink) -> None:
     """Picks the kernel. The panels are `[groups, panels, *window, depth, width]`."""
     groups, window, depth, shape = panels.shape[0], panels.shape[2:-2], panels.shape[-2], sink.out.shape
-    if groups * depth < x.shape[-1]:
+    is_wide = depthwise.suits_wide_groups(groups, shape[-1] // groups, window, plan.lanes)
+    if groups * depth < x.shape[-1] or (is_wide and panels.shape[-1] == plan.lanes):
         return depthwise.convolve(plan, side_by_side(plan, x), panels, sliding, sink)
     if method := winograd.quickest(plan, panels, sliding, shape):
         return winograd.convolve(plan, method, side_by_side(plan, x), panels, sliding, sink)

@@ -3,6 +3,7 @@
 import collections
 import itertools
 import math
+from collections.abc import Iterator
 
 from jirx.kernels.convolution.sliding import Sliding
 from jirx.kernels.machine.functions import of_member
@@ -47,6 +48,13 @@ def suits_groups(shape: Shape, groups: int, lanes: int) -> bool:
     )
 
 
+def suits_wide_groups(groups: int, outputs: int, window: Shape, lanes: int) -> bool:
+    """Whether groups have a few whole vectors of `outputs` each. A product would have short, narrow tiles."""
+    # Pixels that lie a multiple of 2 KB apart evict each other from the cache, which only the narrowest can bear.
+    most = 1 if groups * outputs % 512 == 0 else 3
+    return groups > 1 and outputs % lanes == 0 and outputs <= most * lanes and 1 < window[-1] <= 7
+
+
 def _uses(window: int, stride: int, dilation: int, span: int) -> dict[int, list[tuple[int, int]]]:
     """For each input pixel of a span, in order: which results it adds to, through which taps."""
     uses = collections.defaultdict(list)
@@ -63,6 +71,7 @@ def depthwise(
     weights: Pointer,
     tap_stride: Int,
     weight_pitch: Int,
+    groups: Words,
     planes: Words,
     lines: Words,
     rows: Int,
@@ -78,13 +87,16 @@ def depthwise(
     stride: int,
     dilation: int,
     span: int,
-    depth: int,
+    depth: int | None,
     is_narrow: bool,
 ) -> None:
     """Sums `span` neighbouring pixels at a time, so that an input is loaded once for all windows that see it.
 
     `planes` and `lines` are the two axes before the last. Each has the output size, the window, the stride,
     the dilation, the padding before, the input size, and the strides of `x` and the weights.
+
+    A vector holds groups of `depth` channels. If that is None, a group fills whole vectors, and `groups` has
+    its outputs, its inputs, and the strides of the weights from group to group and from vector to vector.
     """
     pitch, values = channels.divided_up(lanes()) * lanes(), task.local
     zeros, mask = values + batch_pixels * pitch, first_lanes(channels) if is_narrow else None
@@ -105,17 +117,29 @@ def depthwise(
 
     def sums_of(left: Int, channel: Int) -> list[Vector]:
         sums, shift = [Variable(constant(0)) for _ in range(span)], left * pixel_stride + channel
+
+        def add(first_tap: Pointer, pixels: Iterator[Vector]) -> None:
+            own = [first_tap]
+            while len(own) < window:
+                own.append(own[-1] + tap_stride)
+            taps = [place.load(mask) for place in own]
+            for vector, pairs in zip(pixels, uses.values(), strict=True):
+                for result, tap in pairs:
+                    sums[result].value = vector.intrinsic("fmuladd", taps[tap], sums[result].value)
+
+        own = weights + channel
+        if depth is None:
+            group, panel = channel // groups[0], channel % groups[0] // lanes()
+            own, shift = weights + group * groups[2] + panel * groups[3], left * pixel_stride + group * groups[1]
         with loop(0, end.value, entry_size) as entry:
-            for member in range(depth):
-                own = [weights + met[entry + 1] + channel + weight_pitch * member]
-                while len(own) < window:
-                    own.append(own[-1] + tap_stride)
-                taps = [place.load(mask) for place in own]
-                for index, pairs in enumerate(uses.values()):
-                    pixel = Pointer.at(met[entry + (2 + index)]) + shift
-                    vector = of_member(pixel.load(mask), member, depth)
-                    for result, tap in pairs:
-                        sums[result].value = vector.intrinsic("fmuladd", taps[tap], sums[result].value)
+            places, first = (met + entry + 2), own + met[entry + 1]
+            if depth is None:
+                starts = [Pointer.at(places[index]) for index in range(len(uses))]
+                with loop(0, groups[1]) as k:
+                    add(first + weight_pitch * k, ((start + (shift + k)).broadcast() for start in starts))
+            for member in range(depth or 0):
+                pixels = ((Pointer.at(places[index]) + shift).load(mask) for index in range(len(uses)))
+                add(first + weight_pitch * member, (of_member(pixel, member, depth) for pixel in pixels))
         return [total.value for total in sums]
 
     with loop(*task.share(rows)) as row:
@@ -154,10 +178,10 @@ def depthwise(
 
 
 def convolve(plan: Plan, x: View, panels: View, sliding: Sliding, sink: Sink) -> None:
-    """Plans the convolution with one panel, which is `[1, 1, *window, depth, channels]`."""
+    """The panels are `[1, 1, *window, depth, channels]`, or for wide groups each is one vector wide."""
     strides, dilations, before = sliding
     window, tap_strides = panels.shape[2:-2], panels.strides[2:-2]
-    (*outer, out_width, channels), pitch = sink.out.shape, rounded_up(x.shape[-1], plan.lanes)
+    (*outer, out_width, channels), pitch = sink.out.shape, rounded_up(sink.out.shape[-1], plan.lanes)
     axes = zip(
         sink.out.shape[1:-1],
         window,
@@ -177,7 +201,7 @@ def convolve(plan: Plan, x: View, panels: View, sliding: Sliding, sink: Sink) ->
     tasks = plan.task_count(work, rows)
     choices = {"window": window[-1], "stride": strides[-1], "dilation": dilations[-1], "span": span}
     plan.run(
-        depthwise.variant(**choices, depth=panels.shape[-2], is_narrow=channels < plan.lanes),
+        depthwise.variant(**choices, depth=panels.shape[-2] if panels.shape[0] == 1 else None, is_narrow=channels < plan.lanes),
         tasks,
         work,
         (batch_pixels + 1) * pitch + 2 * math.prod(window[:-1]) * (2 + span * window[-1]),
@@ -186,6 +210,7 @@ def convolve(plan: Plan, x: View, panels: View, sliding: Sliding, sink: Sink) ->
         weights=panels,
         tap_stride=tap_strides[-1],
         weight_pitch=panels.strides[-2],
+        groups=[channels // panels.shape[0], panels.shape[-2], *panels.strides[:2]],
         planes=planes,
         lines=lines,
         rows=rows,

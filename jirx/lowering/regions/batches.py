@@ -1,7 +1,7 @@
 """Tells which ops of a region keep the samples of a batch apart, and when to run them part by part."""
 
 import math
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
 from jirx import ir
@@ -56,11 +56,10 @@ def can_start(node: ir.Op | Group) -> bool:
     )
 
 
-def part_size(op: ir.Op, env: Mapping[ir.Value, Any], x: Any, threads: int) -> int | None:
-    """How many samples of `x` should go through an op and those after it at a time, or None for all."""
-    batch, floats = x.shape[0], math.prod(x.shape[1:])
+def part_size(batch: int, floats: int, threads: int, pays: Callable[[int], bool]) -> int | None:
+    """How many samples of so many floats should be in a part, or None for all. `pays` takes a part's floats."""
     sizes = [size for size in range(1, batch // 2 + 1) if batch % size == 0]
     # The threads must get about as many parts each.
     sizes = [size for size in sizes if math.ceil(batch // size / threads) * threads <= 1.25 * (batch // size)]
-    sizes = [size for size in sizes if has_few_weights(op, env, size * floats)]
+    sizes = [size for size in sizes if pays(size * floats)]
     return max((size for size in sizes if size * floats <= _PART_FLOATS), default=min(sizes, default=None))

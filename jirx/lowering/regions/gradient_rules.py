@@ -1,5 +1,6 @@
 """Rules for the gradients of layers, and of the ops that move elements."""
 
+import functools
 import itertools
 import math
 from collections.abc import Sequence
@@ -16,14 +17,17 @@ from jirx.kernels.convolution import convolutions
 from jirx.kernels.gradients import scattering
 from jirx.kernels.gradients.outer_products import sum_outer_products
 from jirx.kernels.pending import Tensor
+from jirx.kernels.samples import PartPlan
 from jirx.kernels.views import View, inverse
-from jirx.lowering.regions import glue, layers
+from jirx.lowering.regions import batches, glue, layers
 from jirx.lowering.regions.glue import move_axis
 from jirx.lowering.regions.planner import Planner, Spec
 from jirx.lowering.regions.pullbacks import gradient_rule, summed_to
 from jirx.ops.nn import interpolation, pooling
 
 Gradients = dict[str, Any]
+R=4
+LEAST=2**18
 
 
 def _last(x: Any, axis: int) -> Any:
@@ -33,7 +37,7 @@ def _last(x: Any, axis: int) -> Any:
     return move_axis(x, axis, -1)
 
 
-@gradient_rule(layers.CONVOLUTIONS, {"x": "filter", "input": "filter", "filter": "x input"})
+@gradient_rule(layers.CONVOLUTIONS, {"x": "filter", "input": "filter", "filter": "x input"}, takes_chains=True)
 def _convolution(
     planner: Planner,
     pulled: Tensor,
@@ -45,14 +49,31 @@ def _convolution(
 ) -> Gradients:
     name = "x" if "x" in settings else "input"
     axis = channel_axis(settings[name], data_format)
-    x, dy, found = _last(settings.pop(name), axis), _last(pulled, axis), {}
+    x, dy, plan = _last(settings.pop(name), axis), _last(pulled, axis), planner.plan
     sliding, _ = layers.sliding_of(x, filter, groups=groups, **settings)
-    if "filter" in wanted:
-        found["filter"] = convolutions.filter_gradient(planner.plan, x, dy, filter.shape, sliding, groups)
-    if name in wanted:
-        back = convolutions.convolve_transposed(planner.plan, dy, filter, sliding, groups, x.shape[1:-1])
-        found[name] = move_axis(back, -1, axis)
-    return found
+    of_filter = functools.partial(
+        convolutions.filter_gradient, shape=filter.shape, sliding=sliding, groups=groups
+    )
+    if name not in wanted:
+        return {"filter": of_filter(plan, x, dy)}
+    of_input = functools.partial(
+        convolutions.convolve_transposed, filter=planner.store(filter) if isinstance(filter, pending.Pending) else filter, sliding=sliding, groups=groups, sizes=x.shape[1:-1]
+    )
+    if "filter" not in wanted:
+        return {name: move_axis(of_input(plan, dy), -1, axis)}
+
+    batch, unstored = x.shape[0], max((y.size for y in (x, dy) if pending.is_plain_map(y)), default=0)
+    size = batches.part_size(batch, unstored // batch, plan.threads, lambda floats: floats >= R * filter.size)
+    if not size or unstored < max(x.size, LEAST):
+        dy = planner.store(dy)
+        return {"filter": of_filter(plan, x, dy), name: move_axis(of_input(plan, dy), -1, axis)}
+    # Both gradients of a part follow the chains that give its input and cotangent, while those are cached.
+    parts, back = PartPlan(plan, batch, size), View.fresh(x.shape)
+    own = pending.stored(parts, parts.share_of(dy))
+    pending.write(parts, of_input(parts, own), parts.part_of(back))
+    terms = parts.stacked(of_filter(parts, parts.share_of(x), own))
+    parts.finish()
+    return {"filter": planner.reduce(terms, [0]), name: move_axis(back, -1, axis)}
 
 
 @gradient_rule(layers.TRANSPOSED_CONVOLUTIONS, {"x": "filter", "filter": "x"})

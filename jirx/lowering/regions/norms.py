@@ -15,7 +15,7 @@ from jirx.core.operands import axis_of
 from jirx.core.registry import argument, op
 from jirx.core.signatures import Tensor as Array
 from jirx.kernels.normalizations import normalize
-from jirx.kernels.pending import Tensor
+from jirx.kernels.pending import Tensor, is_plain_map
 from jirx.kernels.reductions import reduce_together
 from jirx.kernels.views import UncoveredError, View
 from jirx.lowering.regions.planner import Planner
@@ -227,7 +227,7 @@ def _renormalize(
     return _scaled_and_shifted(planner, y, scale, bias, vector)
 
 
-@gradient_rule(" ".join(BATCH_NORMS), {"x": "x scale", "scale": "x", "bias": "x"}, hints=(3, 4))
+@gradient_rule(" ".join(BATCH_NORMS), {"x": "x scale", "scale": "x", "bias": "x"}, hints=(3, 4), takes_chains=True)
 def _batch_norm_gradient(
     planner: Planner,
     pulled: Tensor,
@@ -238,7 +238,11 @@ def _batch_norm_gradient(
     hints: Sequence[View],
     **_: Any,
 ) -> dict[str, Tensor]:
-    axis, dy, x = channel_axis(x, data_format), planner.store(pulled), planner.store(x)
+    axis, x = channel_axis(x, data_format), planner.store(x)
+    # An activation's gradient is computed again in each pass, if that reads nothing more than the pass does.
+    read = (x, *pulled.operands) if is_plain_map(pulled) else ()
+    large = {view.buffer for view in read if view.unrepeated().size == x.size}
+    dy = pulled if 0 < len(large) <= 2 else planner.store(pulled)
     others, vector = [i for i in range(x.ndim) if i != axis], _per_channel(x, axis)
     mean, inverse = (planner.reshape(hint, *vector) for hint in hints)
     unit = _standardized(planner, x, mean, inverse)

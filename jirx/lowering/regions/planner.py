@@ -4,6 +4,7 @@ This runs for every new input size, so it traces nothing: rules work out shapes 
 follows from sizes alone goes through the ops' own functions, in NumPy as far as they fold.
 """
 
+import functools
 import math
 import weakref
 from collections.abc import Callable, Sequence
@@ -164,8 +165,10 @@ class Planner:
                 batched = None
         if not self._parts and batches.can_start(node):
             x = node["x" if "x" in node.arguments else "input"]  # type: ignore[union-attr, index]
-            if env[x].ndim and (size := batches.part_size(node, env, env[x], self.plan.threads)):  # type: ignore[arg-type]
-                self._parts, batched = PartPlan(self.plan, env[x].shape[0], size), [x]
+            batch, *sizes = env[x].shape or (1,)
+            pays = functools.partial(batches.has_few_weights, node, env)
+            if size := batches.part_size(batch, math.prod(sizes), self.plan.threads, pays):
+                self._parts, batched = PartPlan(self.plan, batch, size), [x]
         if not batched or not self._parts:
             return False
         outside = {value: env[value] for value in node.operands if value not in self._in_parts}

@@ -29,12 +29,14 @@ class GradientRule(NamedTuple):
         others only give their shapes.
       hints: The results of the op that `plan` takes as `hints`, to spare computing them again.
       admits: Whether the kernels cover the op as far as its attributes tell.
+      takes_chains: `plan` decides itself whether to store a chain of views that it reads more than once.
     """
 
     plan: Callable[..., Mapping[str, Any]]
     reads: Callable[[ir.Op], Mapping[str, str]]
     hints: tuple[int, ...] = ()
     admits: Callable[[ir.Op], bool] = lambda op: True
+    takes_chains: bool = False
 
 
 GRADIENT_RULES: dict[str, GradientRule] = {}
@@ -129,7 +131,8 @@ def _pullback(
 
     def keep(x: Any) -> Any:
         """The gradient of each operand may read a tensor again."""
-        return stored(x) if len(derivative.wanted) > 1 and isinstance(x, pending.Pending) else x
+        is_left = len(derivative.wanted) == 1 or (gradient_of.takes_chains and pending.is_plain_map(x))
+        return stored(x) if isinstance(x, pending.Pending) and not is_left else x
 
     operands = {
         **specs,
