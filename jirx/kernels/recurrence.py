@@ -19,7 +19,15 @@ from jirx.kernels.machine.language import (
 )
 from jirx.kernels.machine.routines import Kernel, Record, Task
 from jirx.kernels.plans import Plan
-from jirx.kernels.tiles import MOST_ROWS, Factors, Tiling, one_tap, repeat_last_start, tile_rows, tiling
+from jirx.kernels.products.tiles import (
+    MOST_ROWS,
+    Factors,
+    Tiling,
+    one_tap,
+    repeat_last_start,
+    tile_rows,
+    tiling,
+)
 from jirx.kernels.views import View, divided_up, rounded_up
 
 GATES = {"LSTM": 4, "GRU": 3}

@@ -15,9 +15,9 @@ from jirx.kernels.machine.language import (
     when,
 )
 from jirx.kernels.machine.routines import Kernel, Task, Words
+from jirx.kernels.machine.targets import FLOATS_IN_LINE
 from jirx.kernels.nests import locate, nest
 from jirx.kernels.plans import Plan
-from jirx.kernels.tiles import FLOATS_IN_LINE
 from jirx.kernels.views import View, divided_up, rounded_up
 
 # Up to this many rows, as in a colour image or a channel shuffle, are woven together without a full square.
@@ -27,13 +27,18 @@ _BAND = 64
 
 
 def _zipped(vectors: list[Vector]) -> list[Vector]:
-    """Transposes a square of vectors: each round interleaves the first half of them with the second."""
-    half = lanes() // 2
-    picks = [[start + lane // 2 + lane % 2 * lanes() for lane in range(lanes())] for start in (0, half)]
-    for _ in range(int(math.log2(lanes()))):
-        pairs = zip(vectors[:half], vectors[half:], strict=True)
-        vectors = [first.shuffled(second, pick) for first, second in pairs for pick in picks]
+    """Transposes a square of vectors: within blocks of 4 x 4, which is cheapest, and then the blocks."""
+    for distance in (2, 1, 4, 8)[: int(math.log2(lanes()))]:
+        pairs = [(vectors[index & ~distance], vectors[index | distance]) for index in range(lanes())]
+        vectors = [x.shuffled(y, _picks(distance, index & distance)) for index, (x, y) in enumerate(pairs)]
     return vectors
+
+
+def _picks(distance: int, side: int) -> list[int]:
+    """The lanes of two vectors that make the first of a new pair, or with a `side` the second."""
+    if distance < 4:  # One half of each block is interleaved with the same half of the other vector's.
+        return [(lane & ~3) + 2 * bool(side) + lane % 4 // 2 + lane % 2 * lanes() for lane in range(lanes())]
+    return [(lane & ~distance) + side + lanes() * bool(lane & distance) for lane in range(lanes())]
 
 
 def _woven(vectors: list[Vector]) -> list[Vector]:

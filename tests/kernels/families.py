@@ -80,6 +80,8 @@ def _channels(d, op):
         return d.size(40, 130), 1, d.choice(1, 1, 1, 2)
     if d.integer(0, 4) == 0:  # A vector holds several whole groups.
         return d.size(12, 40), *[d.choice(2, 4, 8)] * 2
+    if d.integer(0, 4) == 0:  # A group fills a few whole vectors.
+        return d.integer(2, 5), d.size(17), d.choice(8, 16, 24, 48)
     groups = d.choice(1, 1, 2, 3)
     return groups, d.size(20, 70 // groups), d.size(70, 140 // groups)
 

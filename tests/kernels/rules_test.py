@@ -12,12 +12,13 @@ from unittest import mock
 from absl.testing import absltest, parameterized
 
 import jirx
-from jirx import kernels
+from jirx import kernels, ops
 from jirx.kernels import sinks
 from jirx.kernels.machine import compiler, runtime
 from jirx.kernels.machine.routines import Routine
 from jirx.kernels.machine.targets import Target
 from jirx.kernels.plans import Plan
+from jirx.kernels.products import general
 from jirx.lowering.regions.rules import RULES
 from tests.kernels.examples import TARGETS, Draw, Example, KernelTestCase, examples
 from tests.kernels.families import FAMILIES, REPRESENTATIVES, winograd
@@ -82,6 +83,22 @@ class RulesTest(KernelTestCase):
         drawn = examples(convolution, f"gradient {window}", 3, specials=False)
         plans = [self.check_gradient(example, turn=2 * turn) for turn, example in enumerate(drawn)]
         self.assertIn("winograd_products", kernels_of(itertools.chain(*plans)))
+
+    @parameterized.parameters((3, 16), (16, 16), (40, 16), (24, 48))
+    def test_groups_of_whole_vectors(self, inputs, outputs):
+        def function(d):
+            x, stride = d.view(2, *d.integers(5, 20, 2), 3 * inputs), d.integer(1, 2)
+            filter = d.weight(3 * outputs, inputs, 3, 3)
+            return ops.conv2d(x, filter, [stride] * 2, [1, 1], groups=3, data_format="NHWC")
+
+        drawn = examples(function, "groups", 2)
+        plans = [plan for turn, example in enumerate(drawn) for plan in self.check(example, turn=turn)]
+        self.assertEqual("depthwise" in kernels_of(plans), 3 * max(t.lanes for t in TARGETS) >= outputs)
+
+    def test_a_batch_sweeps_over_panels(self):
+        example = Example.of(lambda d: d.input(170, 30) @ d.weight(30, 333) + d.input(170, 333), Draw(0))
+        with mock.patch.object(general, "_LARGE_RESULT", 1000):
+            self.check(example)
 
     def test_fetching_ahead_stays_harmless(self):
         example = Example.of(lambda d: d.input(70, 30) @ d.weight(30, 50) + d.input(70, 50), Draw(0))

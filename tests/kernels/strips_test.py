@@ -9,10 +9,10 @@ import numpy as np
 from absl.testing import absltest, parameterized
 
 from jirx import ops
-from jirx.kernels import products, strips
 from jirx.kernels.gradients import outer_products
 from jirx.kernels.machine.language import constant, lanes, loop
 from jirx.kernels.machine.routines import Routine
+from jirx.kernels.products import general, strips
 from tests.kernels.examples import TARGETS, Draw, Example, KernelTestCase, examples
 
 _WITH_STRIPS = [target for target in TARGETS if target.is_x86 and target.lanes >= 8]
@@ -58,7 +58,7 @@ def _with_routine(routine):
         )
 
     with (
-        mock.patch.object(products, "stripping", stripping),
+        mock.patch.object(general, "stripping", stripping),
         mock.patch.object(outer_products, "stripping", stripping),
     ):
         yield

@@ -12,7 +12,6 @@ from jirx.kernels.convolution import depthwise, winograd, winograd_products
 from jirx.kernels.convolution.sliding import Sliding, windows_of
 from jirx.kernels.gradients.outer_products import sum_channel_products, sum_outer_products
 from jirx.kernels.machine.targets import Target
-from jirx.kernels.panels import Packed, Packing, panels_of
 from jirx.kernels.pending import (
     Tensor,
     dense,
@@ -25,10 +24,12 @@ from jirx.kernels.pending import (
     transposed,
 )
 from jirx.kernels.plans import Plan
-from jirx.kernels.products import Product, matmul, multiply
+from jirx.kernels.products.general import Product, multiply
+from jirx.kernels.products.matrices import matmul
+from jirx.kernels.products.panels import Packed, Packing, panels_of
+from jirx.kernels.products.tiles import best_width
 from jirx.kernels.reductions import reduce
 from jirx.kernels.sinks import Sink
-from jirx.kernels.tiles import best_width
 from jirx.kernels.views import Shape, UncoveredError, View, divided_up, remembered
 
 _MOST_PHASES = 256
@@ -99,6 +100,11 @@ def convolve(
 ) -> Tensor:
     """Returns `[batch, *sizes, outputs]`. Wherever a window leaves `x`, it sees zeros."""
     require_floats(x)
+    if isinstance(filter, View) and groups == math.prod(filter.shape[2:]) == 1:
+        pixels = windows_of(plan, x, filter.shape[2:], sliding, sizes).reshape(
+            (x.shape[0], *sizes, x.shape[-1])
+        )
+        return matmul(plan, pixels, filter.reshape(filter.shape[:2]), transpose_y=True)
     is_summed = _has_one_output(filter.shape, plan.target)
     shape = (x.shape[0], *sizes, filter.shape[is_summed])
     packing = filter_packing(filter.shape, *sliding[:2], groups, plan.target)

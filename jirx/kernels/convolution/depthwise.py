@@ -1,4 +1,4 @@
-"""The convolution in which each channel has a filter of its own, or each few neighbouring channels."""
+"""The convolution in which each channel has a filter of its own, or each narrow group of channels."""
 
 import collections
 import itertools
@@ -23,9 +23,9 @@ from jirx.kernels.machine.language import (
     when,
 )
 from jirx.kernels.machine.routines import Kernel, Task, Words
+from jirx.kernels.machine.targets import FLOATS_IN_LINE
 from jirx.kernels.plans import Plan
 from jirx.kernels.sinks import Sink, SinkRecord
-from jirx.kernels.tiles import FLOATS_IN_LINE
 from jirx.kernels.views import Shape, View, divided_up, rounded_up
 
 # The code is unrolled along the last axis, for at most so many taps.
@@ -50,7 +50,7 @@ def suits_groups(shape: Shape, groups: int, lanes: int) -> bool:
 
 def suits_wide_groups(groups: int, outputs: int, window: Shape, lanes: int) -> bool:
     """Whether groups have a few whole vectors of `outputs` each. A product would have short, narrow tiles."""
-    # Pixels that lie a multiple of 2 KB apart evict each other from the cache, which only the narrowest can bear.
+    # Pixels that lie a multiple of 2 KB apart evict each other from the cache. Then only the narrowest gain.
     most = 1 if groups * outputs % 512 == 0 else 3
     return groups > 1 and outputs % lanes == 0 and outputs <= most * lanes and 1 < window[-1] <= 7
 
@@ -80,6 +80,7 @@ def depthwise(
     before: Int,
     out_width: Int,
     channels: Int,
+    pitch: Int,
     batch_pixels: Int,
     sink: SinkRecord,
     *,
@@ -98,7 +99,7 @@ def depthwise(
     A vector holds groups of `depth` channels. If that is None, a group fills whole vectors, and `groups` has
     its outputs, its inputs, and the strides of the weights from group to group and from vector to vector.
     """
-    pitch, values = channels.divided_up(lanes()) * lanes(), task.local
+    values = task.local
     zeros, mask = values + batch_pixels * pitch, first_lanes(channels) if is_narrow else None
     with loop(0, pitch, lanes()) as place:
         (zeros + place).store(constant(0))
@@ -127,19 +128,21 @@ def depthwise(
                 for result, tap in pairs:
                     sums[result].value = vector.intrinsic("fmuladd", taps[tap], sums[result].value)
 
-        own = weights + channel
+        filters = weights + channel
         if depth is None:
             group, panel = channel // groups[0], channel % groups[0] // lanes()
-            own, shift = weights + group * groups[2] + panel * groups[3], left * pixel_stride + group * groups[1]
+            filters = weights + group * groups[2] + panel * groups[3]
+            shift = left * pixel_stride + group * groups[1]
         with loop(0, end.value, entry_size) as entry:
-            places, first = (met + entry + 2), own + met[entry + 1]
+            places, first = met + entry + 2, filters + met[entry + 1]
             if depth is None:
                 starts = [Pointer.at(places[index]) for index in range(len(uses))]
                 with loop(0, groups[1]) as k:
                     add(first + weight_pitch * k, ((start + (shift + k)).broadcast() for start in starts))
-            for member in range(depth or 0):
-                pixels = ((Pointer.at(places[index]) + shift).load(mask) for index in range(len(uses)))
-                add(first + weight_pitch * member, (of_member(pixel, member, depth) for pixel in pixels))
+            else:
+                for member in range(depth):
+                    pixels = ((Pointer.at(places[index]) + shift).load(mask) for index in range(len(uses)))
+                    add(first + weight_pitch * member, (of_member(pixel, member, depth) for pixel in pixels))
         return [total.value for total in sums]
 
     with loop(*task.share(rows)) as row:
@@ -181,7 +184,8 @@ def convolve(plan: Plan, x: View, panels: View, sliding: Sliding, sink: Sink) ->
     """The panels are `[1, 1, *window, depth, channels]`, or for wide groups each is one vector wide."""
     strides, dilations, before = sliding
     window, tap_strides = panels.shape[2:-2], panels.strides[2:-2]
-    (*outer, out_width, channels), pitch = sink.out.shape, rounded_up(sink.out.shape[-1], plan.lanes)
+    *outer, out_width, channels = sink.out.shape
+    pitch = rounded_up(max(channels, x.shape[-1]), plan.lanes)  # Also that of the zeros beyond the edges.
     axes = zip(
         sink.out.shape[1:-1],
         window,
@@ -201,7 +205,11 @@ def convolve(plan: Plan, x: View, panels: View, sliding: Sliding, sink: Sink) ->
     tasks = plan.task_count(work, rows)
     choices = {"window": window[-1], "stride": strides[-1], "dilation": dilations[-1], "span": span}
     plan.run(
-        depthwise.variant(**choices, depth=panels.shape[-2] if panels.shape[0] == 1 else None, is_narrow=channels < plan.lanes),
+        depthwise.variant(
+            **choices,
+            depth=panels.shape[-2] if panels.shape[0] == 1 else None,
+            is_narrow=channels < plan.lanes,
+        ),
         tasks,
         work,
         (batch_pixels + 1) * pitch + 2 * math.prod(window[:-1]) * (2 + span * window[-1]),
@@ -219,6 +227,7 @@ def convolve(plan: Plan, x: View, panels: View, sliding: Sliding, sink: Sink) ->
         before=before[-1],
         out_width=out_width,
         channels=channels,
+        pitch=pitch,
         batch_pixels=batch_pixels,
         sink=sink.record(),
     )

@@ -36,10 +36,9 @@ from jirx.kernels.machine.language import (
     when,
 )
 from jirx.kernels.machine.routines import Kernel, Task, Words, share
+from jirx.kernels.machine.targets import FLOATS_IN_LINE
 from jirx.kernels.plans import Plan
-from jirx.kernels.sinks import Sink, SinkRecord
-from jirx.kernels.tiles import (
-    FLOATS_IN_LINE,
+from jirx.kernels.products.tiles import (
     MOST_ROWS,
     Factors,
     Tiling,
@@ -48,6 +47,7 @@ from jirx.kernels.tiles import (
     tile_rows,
     tiling,
 )
+from jirx.kernels.sinks import Sink, SinkRecord
 from jirx.kernels.views import Shape, View, divided_up, remembered, rounded_up
 
 # The sums of wider panels would not stay in the cache.

@@ -24,11 +24,10 @@ from jirx.kernels.machine.language import (
     vectors_of,
 )
 from jirx.kernels.machine.routines import Kernel, Task, Words
+from jirx.kernels.machine.targets import FLOATS_IN_LINE
 from jirx.kernels.pending import Tensor, produced
 from jirx.kernels.plans import Plan
-from jirx.kernels.sinks import Sink, SinkRecord
-from jirx.kernels.tiles import (
-    FLOATS_IN_LINE,
+from jirx.kernels.products.tiles import (
     MOST_ROWS,
     Factors,
     Tiling,
@@ -37,6 +36,7 @@ from jirx.kernels.tiles import (
     tile_rows,
     tiling,
 )
+from jirx.kernels.sinks import Sink, SinkRecord
 from jirx.kernels.views import Shape, View, divided_up, rounded_up
 
 _TAPS, _SIDE, _GRID = 3, 4, POINTS**2

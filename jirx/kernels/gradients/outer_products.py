@@ -21,14 +21,12 @@ from jirx.kernels.machine.language import (
     when,
 )
 from jirx.kernels.machine.routines import Kernel, Task, Words
+from jirx.kernels.machine.targets import FLOATS_IN_LINE
 from jirx.kernels.nests import lines, locate, nest
 from jirx.kernels.pending import Tensor, produced, reshaped
 from jirx.kernels.plans import Plan
-from jirx.kernels.reductions import reduce
-from jirx.kernels.sinks import Sink, SinkRecord
-from jirx.kernels.strips import NO_STRIPS, Strips, chunk_depth, stripping
-from jirx.kernels.tiles import (
-    FLOATS_IN_LINE,
+from jirx.kernels.products.strips import NO_STRIPS, Strips, chunk_depth, stripping
+from jirx.kernels.products.tiles import (
     MOST_ROWS,
     Factors,
     Tiling,
@@ -37,6 +35,8 @@ from jirx.kernels.tiles import (
     tile_rows,
     tiling,
 )
+from jirx.kernels.reductions import reduce
+from jirx.kernels.sinks import Sink, SinkRecord
 from jirx.kernels.transposition import square
 from jirx.kernels.views import View, divided_up, rounded_up
 

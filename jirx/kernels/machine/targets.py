@@ -6,6 +6,8 @@ import platform
 import sys
 from typing import NamedTuple
 
+FLOATS_IN_LINE = 16
+
 
 class Target(NamedTuple):
     """A CPU as LLVM names it, with `registers` vector registers of `lanes` floats each."""

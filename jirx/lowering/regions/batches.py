@@ -57,7 +57,7 @@ def can_start(node: ir.Op | Group) -> bool:
 
 
 def part_size(batch: int, floats: int, threads: int, pays: Callable[[int], bool]) -> int | None:
-    """How many samples of so many floats should be in a part, or None for all. `pays` takes a part's floats."""
+    """How many samples of so many floats make a part, or None for all. `pays` takes a part's floats."""
     sizes = [size for size in range(1, batch // 2 + 1) if batch % size == 0]
     # The threads must get about as many parts each.
     sizes = [size for size in sizes if math.ceil(batch // size / threads) * threads <= 1.25 * (batch // size)]

@@ -12,11 +12,12 @@ import numpy as np
 from jirx.core.data_formats import channel_axis
 from jirx.core.operands import axis_of, reduced_axes
 from jirx.core.registry import argument
-from jirx.kernels import pending, products, windows
+from jirx.kernels import pending, windows
 from jirx.kernels.convolution import convolutions
 from jirx.kernels.gradients import scattering
 from jirx.kernels.gradients.outer_products import sum_outer_products
 from jirx.kernels.pending import Tensor
+from jirx.kernels.products import matrices
 from jirx.kernels.samples import PartPlan
 from jirx.kernels.views import View, inverse
 from jirx.lowering.regions import batches, glue, layers
@@ -26,8 +27,9 @@ from jirx.lowering.regions.pullbacks import gradient_rule, summed_to
 from jirx.ops.nn import interpolation, pooling
 
 Gradients = dict[str, Any]
-R=4
-LEAST=2**18
+# Fewer floats than this stay in the caches anyway. A part has a filter's gradient of its own, so it should
+# be so many times as large.
+_LEAST_FOR_PARTS, _FLOATS_PER_WEIGHT = 1 << 18, 4
 
 
 def _last(x: Any, axis: int) -> Any:
@@ -37,7 +39,9 @@ def _last(x: Any, axis: int) -> Any:
     return move_axis(x, axis, -1)
 
 
-@gradient_rule(layers.CONVOLUTIONS, {"x": "filter", "input": "filter", "filter": "x input"}, takes_chains=True)
+@gradient_rule(
+    layers.CONVOLUTIONS, {"x": "filter", "input": "filter", "filter": "x input"}, takes_chains=True
+)
 def _convolution(
     planner: Planner,
     pulled: Tensor,
@@ -57,14 +61,20 @@ def _convolution(
     if name not in wanted:
         return {"filter": of_filter(plan, x, dy)}
     of_input = functools.partial(
-        convolutions.convolve_transposed, filter=planner.store(filter) if isinstance(filter, pending.Pending) else filter, sliding=sliding, groups=groups, sizes=x.shape[1:-1]
+        convolutions.convolve_transposed,
+        filter=planner.store(filter) if isinstance(filter, pending.Pending) else filter,
+        sliding=sliding,
+        groups=groups,
+        sizes=x.shape[1:-1],
     )
     if "filter" not in wanted:
         return {name: move_axis(of_input(plan, dy), -1, axis)}
 
     batch, unstored = x.shape[0], max((y.size for y in (x, dy) if pending.is_plain_map(y)), default=0)
-    size = batches.part_size(batch, unstored // batch, plan.threads, lambda floats: floats >= R * filter.size)
-    if not size or unstored < max(x.size, LEAST):
+    size = batches.part_size(
+        batch, unstored // batch, plan.threads, lambda floats: floats >= _FLOATS_PER_WEIGHT * filter.size
+    )
+    if not size or unstored < max(x.size, _LEAST_FOR_PARTS):
         dy = planner.store(dy)
         return {"filter": of_filter(plan, x, dy), name: move_axis(of_input(plan, dy), -1, axis)}
     # Both gradients of a part follow the chains that give its input and cotangent, while those are cached.
@@ -117,7 +127,7 @@ def _matmul(
 ) -> Gradients:
     plan, found = planner.plan, {}
     if "x" in wanted:
-        back = products.matmul(plan, dy, y, not transpose_y)
+        back = matrices.matmul(plan, dy, y, not transpose_y)
         found["x"] = summed_to(planner, move_axis(back, -1, -2) if transpose_x else back, x.shape)
     if "y" in wanted:
         pair = (move_axis(x, -1, -2) if transpose_x else x, dy)[:: -1 if transpose_y else 1]
@@ -128,7 +138,7 @@ def _matmul(
             )
         else:
             found["y"] = summed_to(
-                planner, products.matmul(plan, move_axis(pair[0], -1, -2), pair[1]), y.shape
+                planner, matrices.matmul(plan, move_axis(pair[0], -1, -2), pair[1]), y.shape
             )
     return found
 

@@ -11,13 +11,14 @@ from jirx import ir
 from jirx.core.data_formats import channel_axis, require_choice, require_rank
 from jirx.core.operands import axis_of, reduced_axes
 from jirx.core.registry import argument
-from jirx.kernels import pending, products, windows
+from jirx.kernels import pending, windows
 from jirx.kernels.convolution import convolutions
 from jirx.kernels.convolution.sliding import Sliding
 from jirx.kernels.machine.targets import Target
 from jirx.kernels.normalizations import normalize
-from jirx.kernels.panels import Packing
 from jirx.kernels.pending import Tensor
+from jirx.kernels.products import matrices
+from jirx.kernels.products.panels import Packing
 from jirx.kernels.views import Shape, UncoveredError
 from jirx.lowering.regions.glue import move_axis
 from jirx.lowering.regions.planner import Planner
@@ -111,7 +112,7 @@ def _matrix_packings(op: ir.Op, target: Target, weights: list[ir.Value]) -> dict
         and op.operands.count(weight) == 1
         and op.arguments.get("y_num_col_dims", 1) == 1
     )
-    return {weight: products.matrix_packing(weight.shape, is_transposed, target)} if is_plain else {}
+    return {weight: matrices.matrix_packing(weight.shape, is_transposed, target)} if is_plain else {}
 
 
 @rule("matmul bmm", is_heavy=True, packings=_matrix_packings)
@@ -125,7 +126,7 @@ def _matmul(planner: Planner, x: Any, y: Any, transpose_x: bool = False, transpo
         row = _matmul(planner, planner.reshape(x, 1, x.size), y, transpose_y=transpose_y)
         return planner.reshape(row, *row.shape[:-2], row.shape[-1])
     left = move_axis(planner.tensor(x), -1, -2) if transpose_x else planner.tensor(x)
-    return products.matmul(planner.plan, left, planner.tensor(y), transpose_y)
+    return matrices.matmul(planner.plan, left, planner.tensor(y), transpose_y)
 
 
 @rule("linear_v2", is_heavy=True, packings=_matrix_packings)

@@ -145,21 +145,19 @@ def _uses_batch(op: ir.Op) -> bool:
 def _moments(planner: Planner, x: View, axes: Sequence[int]) -> tuple[View, View]:
     """The mean and the variance of a batch, in one pass over most of it.
 
-    Squares are taken around the mean of an eighth. That is within three deviations of the true mean, so
+    Sums are taken around the mean of an eighth. That is within three deviations of the true mean, so
     making up for it cancels three bits at most.
     """
-    is_large = x.size >= _LEAST_FOR_ONE_PASS and x.shape[0] > 1
-    some = x.cut(0, 0, math.ceil(x.shape[0] / 8)) if is_large else x
-    guess = planner.store(planner.reduce(some, axes, "mean"))
-    squares = _deviations(planner, x, guess)
-    if not is_large:
-        return guess, planner.store(planner.reduce(squares, axes, "mean"))
-    total, around_guess = reduce_together(planner.plan, [x, squares], axes, "mean")
-    mean = planner.store(total)
-    variance = planner.apply(
-        lambda v, mean, guess: jnp.maximum(v - (mean - guess) ** 2, 0), around_guess, mean, guess
-    )
-    return mean, planner.store(variance)
+    if x.size < _LEAST_FOR_ONE_PASS or x.shape[0] == 1:
+        mean = planner.store(planner.reduce(x, axes, "mean"))
+        return mean, planner.store(planner.reduce(_deviations(planner, x, mean), axes, "mean"))
+    rough = planner.reduce(x.cut(0, 0, math.ceil(x.shape[0] / 8)), axes, "mean")
+    guess = planner.store(planner.apply(lambda mean: jnp.where(jnp.isfinite(mean), mean, 0), rough))
+    terms = planner.apply(lambda x, guess: x - guess, x, guess), _deviations(planner, x, guess)
+    miss, square = map(planner.store, reduce_together(planner.plan, terms, axes, "mean"))
+    mean = planner.apply(lambda guess, miss: guess + miss, guess, miss)
+    variance = planner.apply(lambda square, miss: jnp.maximum(square - miss * miss, 0), square, miss)
+    return planner.store(mean), planner.store(variance)
 
 
 @rule(" ".join(BATCH_NORMS), is_heavy=True, admits=_uses_batch, results=(0, 1, 2, 3, 4))
@@ -227,7 +225,9 @@ def _renormalize(
     return _scaled_and_shifted(planner, y, scale, bias, vector)
 
 
-@gradient_rule(" ".join(BATCH_NORMS), {"x": "x scale", "scale": "x", "bias": "x"}, hints=(3, 4), takes_chains=True)
+@gradient_rule(
+    " ".join(BATCH_NORMS), {"x": "x scale", "scale": "x", "bias": "x"}, hints=(3, 4), takes_chains=True
+)
 def _batch_norm_gradient(
     planner: Planner,
     pulled: Tensor,

@@ -12,7 +12,7 @@ import numpy as np
 from jirx.core.registry import op
 from jirx.core.signatures import Ints, Tensor, Tensors
 from jirx.core.static import ALIGNMENT, aligned_bytes
-from jirx.kernels.panels import Packed, Packing, pieces
+from jirx.kernels.products.panels import Packed, Packing, pieces
 from jirx.kernels.views import View, dense_strides, rounded_up
 from jirx.lowering.regions.planner import Planner
 from jirx.lowering.regions.rules import rule

@@ -22,9 +22,9 @@ from jirx.kernels import elementwise, pending
 from jirx.kernels.chains import of_floats
 from jirx.kernels.lookup import Fault
 from jirx.kernels.machine.targets import Target
-from jirx.kernels.panels import Packed
 from jirx.kernels.pending import Pending, Tensor
 from jirx.kernels.plans import Plan
+from jirx.kernels.products.panels import Packed
 from jirx.kernels.reductions import reduce
 from jirx.kernels.samples import PartPlan
 from jirx.kernels.views import UncoveredError, View

@@ -7,9 +7,10 @@ import numpy as np
 
 from jirx import ir
 from jirx.core.registry import argument
-from jirx.kernels import pending, products, recurrence
+from jirx.kernels import pending, recurrence
 from jirx.kernels.machine.targets import Target
-from jirx.kernels.panels import Packing, panels_of
+from jirx.kernels.products import matrices
+from jirx.kernels.products.panels import Packing, panels_of
 from jirx.kernels.views import UncoveredError, View
 from jirx.lowering.regions.planner import Planner
 from jirx.lowering.regions.rules import rule
@@ -21,8 +22,8 @@ def _is_covered(op: ir.Op) -> bool:
 
 
 def _packings(op: ir.Op, target: Target, weights: list[ir.Value]) -> dict[ir.Value, Packing]:
-    matrices = [value for value in op["weight_list"] if value in weights and value.rank == 2]
-    return {value: products.matrix_packing(value.shape, True, target) for value in matrices}
+    fixed = [value for value in op["weight_list"] if value in weights and value.rank == 2]
+    return {value: matrices.matrix_packing(value.shape, True, target) for value in fixed}
 
 
 @rule(
@@ -72,9 +73,9 @@ def _rnn(
                 raise UncoveredError(f"a layer has weights of the shapes {shapes}")
             pending.require_floats(*biases)
             projected = planner.apply(
-                lambda x, bias: x + bias, products.matmul(plan, below, from_input, True), biases[0]
+                lambda x, bias: x + bias, matrices.matmul(plan, below, from_input, True), biases[0]
             )
-            packing = products.matrix_packing(from_hidden.shape, True, plan.target)
+            packing = matrices.matrix_packing(from_hidden.shape, True, plan.target)
             directions.append(
                 recurrence.Direction(
                     pending.dense(plan, projected),

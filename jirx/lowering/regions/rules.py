@@ -13,7 +13,7 @@ from jirx.core.static import WIDE_DTYPES
 from jirx.errors import JirxError
 from jirx.kernels.chains import Chain, pruned, traced
 from jirx.kernels.machine.targets import Target
-from jirx.kernels.panels import Packing
+from jirx.kernels.products.panels import Packing
 from jirx.kernels.views import UncoveredError
 
 

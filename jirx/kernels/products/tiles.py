@@ -22,7 +22,6 @@ _ROWS = {32: {1: 12, 2: 12, 3: 8, 4: 6}, 16: {1: 12, 2: 6, 3: 4}}
 # How much slower than the best shape a narrow tile is, as it loads more for each multiplication.
 _SLOWDOWN = {1: 1.3, 2: 1.04, 3: 1.01, 4: 1.0}
 MOST_ROWS = 12
-FLOATS_IN_LINE = 16
 
 
 @remembered

@@ -1,32 +1,35 @@
-"""Matrix products, and the general product that convolutions come down to as well."""
+"""The general product, which matrix products and most convolutions come down to."""
 
-import functools
+import contextlib
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
-import numpy as np
-
-from jirx.kernels import thin_products
-from jirx.kernels.machine.language import Int, Pointer, Variable, lanes, loop, smaller, when
-from jirx.kernels.machine.routines import Kernel, Task, Words, share
-from jirx.kernels.machine.targets import Target
+from jirx.kernels.machine.language import (
+    Int,
+    Pointer,
+    Variable,
+    lanes,
+    loop,
+    select,
+    smaller,
+    when,
+)
+from jirx.kernels.machine.routines import Kernel, Record, Task, Words, share
+from jirx.kernels.machine.targets import FLOATS_IN_LINE
 from jirx.kernels.nests import locate, nest, rows_of
-from jirx.kernels.panels import Packed, Packing, packed_now, panels_of
-from jirx.kernels.pending import Pending, Tensor, produced, require_floats, side_by_side, stored
 from jirx.kernels.plans import Plan
-from jirx.kernels.sinks import Sink, SinkRecord
-from jirx.kernels.strips import Strips, stripping
-from jirx.kernels.tiles import (
-    FLOATS_IN_LINE,
+from jirx.kernels.products.strips import Strips, stripping
+from jirx.kernels.products.tiles import (
     MOST_ROWS,
     Factors,
     Tiling,
-    best_width,
     repeat_last_start,
     tile_rows,
     tiling,
 )
+from jirx.kernels.sinks import Sink, SinkRecord
+from jirx.kernels.transposition import square
 from jirx.kernels.views import UncoveredError, View, divided_up, rounded_up
 
 # A block of rows meets every panel before the next block does, and should stay in the second-level cache.
@@ -39,9 +42,39 @@ _MOST_STRIP_ROWS = 256
 _BATCH_FLOATS = 1536
 # A float that another core wrote takes about so many times as long to reach as a weight.
 _CROSSING_COST = 3
-# Tensors that no cache holds are quicker to read and write in long runs. So for a result of this size, a batch
-# has up to so many columns, from panels that together have up to so many weights.
+# Tensors that no cache holds are quicker to read and write in long runs. So with a result of this size, a
+# batch sweeps over several panels: at most so many columns, and so many weights.
 _LARGE_RESULT, _SWEEP_COLUMNS, _SWEEP_WEIGHTS = 1 << 20, 256, 1 << 16
+
+
+class _RightFactor(Record):
+    """The width of the panels, their stride, and that of their rows.
+
+    A fourth word, unless it is 0, is the stride of the columns in a matrix that is yet to be transposed.
+    """
+
+    def __init__(self, words: Pointer, bases: Pointer) -> None:
+        super().__init__(words, bases)
+        self.width, self._panel_stride, self._pitch, self._column_stride = (self[i] for i in range(4))
+
+    def offset_of(self, column: Int) -> Int:
+        return column // self.width * self._panel_stride + column % self.width
+
+    def ready(
+        self, factors: Factors, column: Int, length: Int, near: Pointer, near_pitch: Int
+    ) -> tuple[Factors, Callable[[Int], Int]]:
+        """Returns the factors for some columns, packed in `near` if need be, and where each of those lies."""
+        is_raw, stride = self._column_stride > 0, self._column_stride
+        with when(is_raw), loop(0, length, lanes()) as place, loop(0, factors.depth, lanes()) as k:
+            corner, out = factors.right + (column + place) * stride + k, near + k * near_pitch + place
+            some = smaller(factors.depth - k, lanes())
+            square(lambda row: corner + stride * row, out, near_pitch, length - place, some)
+        first = self.offset_of(column)
+        right, pitch = select(is_raw, near, factors.right + first), select(is_raw, near_pitch, self._pitch)
+        return (
+            factors._replace(right=right, pitch=pitch),
+            lambda place: select(is_raw, place, self.offset_of(column + place) - first),
+        )
 
 
 @Kernel
@@ -50,16 +83,15 @@ def product(
     left: Pointer,
     left_rows: Words,
     right: Pointer,
+    layout: _RightFactor,
     groups: Words,
     taps: Words,
     depth: Int,
-    pitch: Int,
-    panel_stride: Int,
-    width: Int,
     rows: Int,
     columns: Int,
     down: Int,
     across: Int,
+    near_size: Int,
     block_rows: Int,
     batch_rows: Int,
     sweep: Int,
@@ -69,48 +101,48 @@ def product(
     strip_rows: Int,
     sink: SinkRecord,
 ) -> None:
-    """Each task has some rows and panels of one group. `groups` locates a group's factors and results."""
+    """Each task has some rows and columns of one group. `groups` locates a group's factors and results."""
     first_row, end_row = share(task.number // across % down, down, rows, tiling.height)
-    panels = share(task.number % across, across, columns.divided_up(width))
+    first_column, end_column = share(task.number % across, across, columns, layout.width)
     left_offset, right_offset, group_row, group_column = locate(groups, 4, task.number // (across * down))
-    left, right = left + left_offset, right + right_offset
-    starts, values = task.local.of("int64"), task.local + _STARTS_FLOATS
+    starts, near = task.local.of("int64"), task.local + _STARTS_FLOATS
+    whole, values = (
+        Factors(left + left_offset, starts, 1, right + right_offset, 0, taps, depth),
+        near + near_size,
+    )
 
-    def locate_block(block: Int, most: Int) -> Int:
-        count = smaller(end_row - block, most)
-        with rows_of(left_rows, block, count) as (index, offset):
-            starts[index] = offset
-        repeat_last_start(starts, count)
-        return count
+    @contextlib.contextmanager
+    def blocks(most_rows: Int, most_columns: Int) -> Iterator[tuple[Int, Int, Int, Int]]:
+        """Yields the first row of each block, how many there are, and the same of its columns."""
+        with loop(first_row, end_row, most_rows) as row:
+            count = smaller(end_row - row, most_rows)
+            with rows_of(left_rows, row, count) as (index, offset):
+                starts[index] = offset
+            repeat_last_start(starts, count)
+            with loop(first_column, end_column, most_columns) as column:
+                yield group_row + row, count, column, smaller(end_column - column, most_columns)
 
     def sample(row: Int, k: Int, tap: Int) -> Pointer:
-        return left + locate(left_rows, 1, first_row + row)[0] + taps[2 * tap + 1] + k
-
-    def offset_of(column: Int) -> Int:
-        return column // width * panel_stride + column % width
+        return whole.left + locate(left_rows, 1, first_row + row)[0] + taps[2 * tap + 1] + k
 
     by_strips = Variable(strips.pay(sample, end_row - first_row, depth - lanes() + 1, taps[0]))
-    with when(by_strips.value), loop(first_row, end_row, strip_rows) as block:
-        count, end = locate_block(block, strip_rows), smaller(panels[1] * width, columns)
-        factors = Factors(left, starts, 1, right, pitch, taps, depth)
-        with loop(panels[0] * width, end, strips.width) as column:
-            length = smaller(end - column, strips.width)
-            ahead = right + (offset_of(column + length) - offset_of(column))
-            strips.multiply(factors, count, lambda place: offset_of(column + place), length, values, ahead)
-            by_strips.value &= strips.are_right(values, count, length)
-            sink.put(values, strips.width, group_row + block, count, group_column + column, length)
+    with when(by_strips.value), blocks(strip_rows, strips.width) as (row, count, column, length):
+        factors, offset_of = layout.ready(whole, column, length, near, strips.width)
+        ahead = whole.right + layout.offset_of(column + length)
+        strips.multiply(factors, count, offset_of, length, values, ahead)
+        by_strips.value &= strips.are_right(values, count, length)
+        sink.put(values, strips.width, row, count, group_column + column, length)
 
-    with when(~by_strips.value), loop(first_row, end_row, block_rows) as block:
-        count = locate_block(block, block_rows)
-        with loop(*panels, sweep) as first, loop(0, count, batch_rows) as batch:
-            height, end = smaller(count - batch, batch_rows), smaller(first + sweep, panels[1])
-            with loop(first, end) as panel:
-                weights = right + panel * panel_stride
-                factors = Factors(left, starts + batch, 1, weights, pitch, taps, depth)
-                ahead = weights + sweep * panel_stride + batch // tiling.height * taps[0] * depth * pace
-                tiling.multiply(factors, height, values + (panel - first) * width, sweep * width, ahead, pace)
-            column, length = first * width, smaller(end * width, columns) - first * width
-            sink.put(values, sweep * width, group_row + block + batch, height, group_column + column, length)
+    with when(~by_strips.value), blocks(block_rows, sweep) as (row, count, column, length):
+        factors, offset_of = layout.ready(whole, column, length, near, sweep)
+        next_right = whole.right + layout.offset_of(column + sweep)
+        with loop(0, count, batch_rows) as batch:
+            height = smaller(count - batch, batch_rows)
+            ahead = next_right + batch // tiling.height * taps[0] * depth * pace
+            with loop(0, length, layout.width) as place:
+                own = factors._replace(starts=starts + batch, right=factors.right + offset_of(place))
+                tiling.multiply(own, height, values + place, sweep, ahead + offset_of(place), pace)
+            sink.put(values, sweep, row + batch, height, group_column + column, length)
 
 
 class Product(NamedTuple):
@@ -123,6 +155,7 @@ class Product(NamedTuple):
       taps: For each tap, where it starts in the span and in a panel.
       columns: How many of a group's columns count.
       joins_columns: The groups' results lie side by side, and not one below the other.
+      raw: `[*groups, columns, depth]`, if the kernel is to pack that. The panels then only give their shape.
     """
 
     left: View
@@ -131,6 +164,7 @@ class Product(NamedTuple):
     taps: Sequence[tuple[int, int]]
     columns: int
     joins_columns: bool = False
+    raw: View | None = None
 
 
 def multiply(plan: Plan, job: Product, sink: Sink) -> None:
@@ -160,13 +194,19 @@ def multiply(plan: Plan, job: Product, sink: Sink) -> None:
     down = min(divided_up(wanted, across), divided_up(rows, height))
     row_span = divided_up(divided_up(rows, height), down) * height
     own_panels, most = divided_up(panel_count, across), min(_SWEEP_WEIGHTS // terms, _SWEEP_COLUMNS) // width
-    sweep = _evened(own_panels, max(most, 1)) if sink.out.size >= _LARGE_RESULT else 1
+    sweep = _evened(own_panels, max(most, 1)) if sink.out.size >= _LARGE_RESULT and not job.raw else 1
     batch_rows = max(_BATCH_FLOATS // width // min(sweep, 3) // height, 1) * height
-    block_rows = min(max(_BLOCK_FLOATS // terms, 48), _MOST_BLOCK_ROWS) if terms * columns > 8192 else batch_rows
+    block_rows = (
+        min(max(_BLOCK_FLOATS // terms, 48), _MOST_BLOCK_ROWS) if terms * columns > 8192 else batch_rows
+    )
     block_rows = rounded_up(_evened(row_span, block_rows), height)
     strip_rows = _evened(row_span, _MOST_STRIP_ROWS)
     column_span = min(own_panels * width, columns)
     strips = stripping(min(strip_rows, rows), len(taps), depth, column_span, plan.target)
+    right, near, layout = panels, 0, [width, panels.strides[rank], _pitch(panels), 0]
+    if job.raw:
+        right, near, stride = job.raw, depth * max(width, strips[1]), job.raw.strides[rank]
+        layout = [width, stride * width, width, stride]
 
     counting = [math.prod(group_shape[axis + 1 :]) for axis in range(rank)]
     results = (0, columns) if job.joins_columns else (rows, 0)
@@ -175,23 +215,22 @@ def multiply(plan: Plan, job: Product, sink: Sink) -> None:
         product.variant(),
         group_count * down * across,
         work,
-        _STARTS_FLOATS + max((batch_rows + MOST_ROWS) * sweep * width, (strip_rows + 1) * strips[1]),
+        _STARTS_FLOATS + near + max((batch_rows + MOST_ROWS) * sweep * width, (strip_rows + 1) * strips[1]),
         left=left,
         left_rows=nest(left.shape[rank:-1], left.strides[rank:-1]),
-        right=panels,
-        groups=nest(group_shape, left.strides[:rank], panels.strides[:rank], *places),
+        right=right,
+        layout=layout,
+        groups=nest(group_shape, left.strides[:rank], right.strides[:rank], *places),
         taps=[len(taps), *(word for tap in taps for word in tap)],
         depth=depth,
-        pitch=_pitch(panels),
-        panel_stride=panels.strides[rank],
-        width=width,
         rows=rows,
         columns=columns,
         down=down,
         across=across,
+        near_size=near,
         block_rows=block_rows,
         batch_rows=batch_rows,
-        sweep=sweep,
+        sweep=sweep * width,
         pace=min(divided_up(width * height, block_rows), FLOATS_IN_LINE),
         tiling=tiling(rows, width, plan.target),
         strips=strips,
@@ -224,41 +263,3 @@ def _runs(job: Product) -> tuple[list[tuple[int, int]], int]:
 
     length = math.gcd(len(taps), *(index for index in range(1, len(taps)) if not follows(index)))
     return taps[::length], depth * length
-
-
-def matrix_packing(shape: Sequence[int], is_transposed: bool, target: Target) -> Packing:
-    return Packing(is_transposed, 1, best_width(shape[0 if is_transposed else 1], target))
-
-
-def matmul(plan: Plan, x: Tensor, y: Tensor | Packed, transpose_y: bool = False) -> Pending:
-    """NumPy's `matmul`, for operands of two axes or more."""
-    left = side_by_side(plan, x)
-    depth, columns = y.shape[:-3:-1] if transpose_y else y.shape[-2:]
-    if left.shape[-1] != depth:
-        raise UncoveredError(f"{x.shape} cannot be multiplied by {y.shape}")
-    if y.ndim == 2 and isinstance(y, View):
-        matrix = y.transpose((1, 0)) if transpose_y else y
-        if thin_products.suits(plan, left, matrix):
-            return produced(
-                (*left.shape[:-1], columns), functools.partial(thin_products.multiply, plan, left, matrix)
-            )
-    if y.ndim == 2:
-        panels = panels_of(plan, y, matrix_packing(y.shape, transpose_y, plan.target), left.size // depth)
-        shape, left = (*left.shape[:-1], columns), left.reshape((1, *left.shape))
-    else:
-        assert not isinstance(y, Packed)
-        require_floats(y)
-        right = stored(plan, y).reshape((*y.shape[:-2], 1, *y.shape[-2:]))
-        if transpose_y:
-            right = right.transpose((*range(y.ndim - 1), y.ndim, y.ndim - 1))
-        try:
-            groups = np.broadcast_shapes(left.shape[:-2], y.shape[:-2])
-        except ValueError as error:
-            raise UncoveredError(str(error)) from None
-        panels = packed_now(plan, right, best_width(columns, plan.target), left.shape[-2])
-        panels = panels.broadcast_to((*groups, *panels.shape[-4:]))
-        left = left.broadcast_to((*groups, *x.shape[-2:]))
-        shape = (*left.shape[:-1], columns)
-    return produced(
-        shape, lambda sink: multiply(plan, Product(left, panels, panels.ndim - 4, [(0, 0)], columns), sink)
-    )

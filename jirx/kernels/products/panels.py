@@ -103,7 +103,11 @@ def packed_now(plan: Plan, matrices: View, width: int, rows: int) -> View:
         *outer, tap_stride, pitch, _ = matrices.strides
         return matrices.strided(shape, (*outer, width, tap_stride, pitch, 1))
     # With the taps next to the width, as they are in a filter, packing transposes plain matrices.
-    order = (*range(rank - 3), rank - 2, rank - 3, rank - 1) if (width != columns and depth == 1) or depth >= plan.lanes else None
+    order = (
+        (*range(rank - 3), rank - 2, rank - 3, rank - 1)
+        if (width != columns and depth == 1) or depth >= plan.lanes
+        else None
+    )
     packed = View.fresh(shape, order=order)
     for source, place in pieces(matrices, packed):
         elementwise.copy(plan, source, place)

@@ -4,8 +4,16 @@ from jirx.kernels.machine.language import Int, Pointer, integer, loop, smaller, 
 from jirx.kernels.machine.routines import Kernel, Task, Words
 from jirx.kernels.nests import nest, rows_of
 from jirx.kernels.plans import Plan
+from jirx.kernels.products.tiles import (
+    MOST_ROWS,
+    Factors,
+    Tiling,
+    best_width,
+    one_tap,
+    repeat_last_start,
+    tiling,
+)
 from jirx.kernels.sinks import Sink, SinkRecord
-from jirx.kernels.tiles import MOST_ROWS, Factors, Tiling, best_width, one_tap, repeat_last_start, tiling
 from jirx.kernels.views import View, divided_up
 
 # So many rows of the matrix are read side by side, each from left to right, as memory likes.

@@ -27,8 +27,8 @@ from jirx.kernels.machine.language import (
     when,
 )
 from jirx.kernels.machine.routines import Record, Routine, Words
-from jirx.kernels.machine.targets import Target
-from jirx.kernels.tiles import FLOATS_IN_LINE, Factors
+from jirx.kernels.machine.targets import FLOATS_IN_LINE, Target
+from jirx.kernels.products.tiles import Factors
 from jirx.kernels.views import divided_up, remembered
 
 # The depth of a chunk and the most vectors in a strip, which together fill most of the cache. By the lanes.

@@ -1,0 +1,1 @@
+"""Matrix products: their inner loops, the layout of their weights, and the kernels around those."""
