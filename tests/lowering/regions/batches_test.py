@@ -94,8 +94,10 @@ class BatchesTest(KernelTestCase):
 
         mean, variance, _ = Example.of(statistics, Draw(0)).in_kernels(TARGETS[0], fixed_weights=False)[0]
         with np.errstate(invalid="ignore"):
-            np.testing.assert_allclose(mean, x.mean((0, 1, 2), "float64"), 1e-6, 1e-6)
-            np.testing.assert_allclose(variance, x.var((0, 1, 2), "float64"), 1e-5)
+            true_mean, true_variance = (f(x, (0, 1, 2), "float64") for f in (np.mean, np.var))
+        # A mean matters in deviations, by which the batch is then divided.
+        np.testing.assert_allclose(mean, true_mean, 1e-6, 1e-6 * np.nanmax(true_variance) ** 0.5)
+        np.testing.assert_allclose(variance, true_variance, 1e-5)
 
 
 if __name__ == "__main__":
