@@ -62,7 +62,10 @@ _PRIMITIVES: dict[str, tuple[Callable[..., Vector], frozenset[str]]] = {
     "select_n": (lambda which, no, yes: select(which, yes, no), frozenset({"bool"})),
 }
 _IDENTITIES = frozenset({"stop_gradient", "copy", "reshape", "broadcast_in_dim", "squeeze"})
-_CALLS = {"jit": "jaxpr", "custom_jvp_call": "call_jaxpr", "custom_vjp_call": "call_jaxpr"}
+ELEMENTWISE = frozenset(
+    {*_PRIMITIVES, "convert_element_type", "clamp", "integer_pow", "stop_gradient", "copy"}
+)
+CALLS = {"jit": "jaxpr", "custom_jvp_call": "call_jaxpr", "custom_vjp_call": "call_jaxpr"}
 
 
 class Step(NamedTuple):
@@ -245,8 +248,8 @@ def _translate(
     values |= {v: scalar(v, x) for v, x in zip(jaxpr.constvars, getattr(closed, "consts", ()), strict=True)}
     for equation in jaxpr.eqns:
         name, operands = equation.primitive.name, list(map(read, equation.invars))
-        if name in _CALLS:
-            results = _translate(builder, equation.params[_CALLS[name]], operands)
+        if name in CALLS:
+            results = _translate(builder, equation.params[CALLS[name]], operands)
         elif [variable.aval.size for variable in equation.outvars] == [1]:
             dtype = equation.outvars[0].aval.dtype
             results = [_primitive(builder, name, equation.params, operands, dtype)]

@@ -195,7 +195,9 @@ def _common_shape(*shapes: Shape) -> Shape:
     return tuple(map(max, zip(*[(1,) * (rank - len(shape)) + shape for shape in shapes], strict=True)))
 
 
-def padded(plan: Plan, x: Tensor, edges: Sequence[tuple[int, int]], value: float = 0.0) -> Tensor:
+def padded(
+    plan: Plan, x: Tensor, edges: Sequence[tuple[int, int]], value: float = 0.0, order: Shape | None = None
+) -> Tensor:
     """Adds elements before and after each axis. A negative amount crops."""
     if any(amount < 0 for pair in edges for amount in pair):
         x = stored(plan, x)[tuple(slice(max(-low, 0), min(high, 0) or None) for low, high in edges)]
@@ -203,12 +205,13 @@ def padded(plan: Plan, x: Tensor, edges: Sequence[tuple[int, int]], value: float
     if not any(map(any, edges)):
         return x
     shape = tuple(low + size + high for size, (low, high) in zip(x.shape, edges, strict=True))
-    inside = out = View.fresh(shape, x.dtype)
+    inside = out = View.fresh(shape, x.dtype, order)
     filler = plan.constant(np.asarray(value, x.dtype))
     for axis, (low, high) in enumerate(edges):
         end = low + x.shape[axis]
         for border in [inside.cut(axis, 0, low)] * (low > 0) + [inside.cut(axis, end, None)] * (high > 0):
             elementwise.copy(plan, filler, border)
         inside = inside.cut(axis, low, end)
-    write(plan, x, inside)
+    if x.size:
+        write(plan, x, inside)
     return out

@@ -20,7 +20,13 @@ def fold_constants(program: ir.Program) -> ir.Program:
 def simplify(program: ir.Program) -> ir.Program:
     """Folds constants, drops identities, merges transposes, and makes a test-mode batch norm affine."""
     program = rewrite(
-        program, _inline_settings, _drop_identity, merge_transposes, _expand_batch_norm, _keep_scales
+        program,
+        _inline_settings,
+        _drop_identity,
+        merge_transposes,
+        _expand_batch_norm,
+        _keep_scales,
+        _pool_without_index,
     )
     ops = [
         op
@@ -76,6 +82,16 @@ def _keep_scales(op: ir.Op, graph: Graph) -> tuple[ir.Result, ...] | None:
     if {"in_scale", "in_state"}.isdisjoint(writes) or argument(op, "is_test") is not True:
         return None
     return tuple(x if isinstance(x := op.arguments.get(name or ""), ir.Value) else None for name in writes)
+
+
+def _pool_without_index(op: ir.Op, graph: Graph) -> tuple[ir.Result, ...] | None:
+    """Paddle saves every adaptive max pool with its indices, which are rarely read."""
+    if op.name not in ("max_pool2d_with_index", "max_pool3d_with_index"):
+        return None
+    if any(map(graph.uses, ir.values_in(op.results[1:]))):
+        return None
+    plain = op.name.removeprefix("max_").removesuffix("_with_index")
+    return (graph.emit(plain, op.result.type, **op.arguments, pooling_type="max"),)
 
 
 def _drop_identity(op: ir.Op, graph: Graph) -> ir.Value | None:

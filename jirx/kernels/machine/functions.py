@@ -15,6 +15,10 @@ _EXP_SERIES = [1 / math.factorial(n) for n in range(8)]
 _ERF_ABOVE = 1.12837915, 0.190407258, 0.05274884, 0.0037656538, 0.000284883951, 2.0500861e-06
 _ERF_BELOW = 1, 0.50207678, 0.11410945, 0.0149692908, 0.00116254517, 3.80917682e-05
 _ERF_IS_ONE = 3.92
+# The same for tanh, up to 9.02. Beyond that the ratio passes 1.
+_TANH_ABOVE = 1, 0.133826871, 0.00349745751, 2.06358194e-05, 1.33842863e-08
+_TANH_BELOW = 1, 0.467160084, 0.0258843603, 0.000328851706, 7.79024737e-07
+_TANH_IS_ONE = 12.0
 
 
 def _polynomial(x: Vector, coefficients: Sequence[float]) -> Vector:
@@ -84,8 +88,10 @@ def logistic(x: Vector) -> Vector:
 
 
 def tanh(x: Vector) -> Vector:
-    grown = expm1(at_most(magnitude(x), 10.0) * 2)
-    return (grown / (grown + 2)).intrinsic("copysign", x)
+    x = at_most(at_least(x, -_TANH_IS_ONE), _TANH_IS_ONE)
+    square = x * x
+    ratio = x * _polynomial(square, _TANH_ABOVE) / _polynomial(square, _TANH_BELOW)
+    return at_most(at_least(ratio, -1), 1)
 
 
 def erf(x: Vector) -> Vector:

@@ -19,7 +19,7 @@ from jirx.core.static import is_static
 from jirx.ir.liveness import live_ops
 from jirx.kernels.chains import Chain
 from jirx.lowering.regions.forming import Former, region_of
-from jirx.lowering.regions.norms import BATCH_NORMS, renormalizing
+from jirx.lowering.regions.op_rules.norms import BATCH_NORMS, renormalizing
 from jirx.lowering.regions.planner import Spec
 from jirx.lowering.regions.pullbacks import GRADIENT_RULES, Derivative
 from jirx.lowering.regions.rules import RULES, chain_of, gradient_chain_of

@@ -12,8 +12,8 @@ from jirx.core.registry import OPS, STAND_INS, OpDef
 from jirx.core.static import to_jax_array
 from jirx.kernels.machine import targets
 from jirx.lowering.interpreter import Context
-from jirx.lowering.regions import layers
 from jirx.lowering.regions.forming import region_of
+from jirx.lowering.regions.op_rules import layers
 from jirx.lowering.regions.running import run_region
 
 _OPS = f"""{layers.CONVOLUTIONS} {layers.TRANSPOSED_CONVOLUTIONS} {layers.RESIZINGS}

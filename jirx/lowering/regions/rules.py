@@ -1,7 +1,7 @@
 """Which ops the kernels can stand in for."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -83,14 +83,14 @@ def gradient_chain_of(op: ir.Op, dtypes: tuple[str, ...], place: int) -> tuple[C
 def _chain(op: ir.Op, dtypes: tuple[str, ...], place: int | None) -> Chain | None:
     skeleton = tuple([(name, ir.map_values(_hole, nest)) for name, nest in op.arguments.items()])
     has_wide = set(dtypes) != {"float32"} or op.arguments.get("dtype") in WIDE_DTYPES
-    return _traced(OPS[op.name], _Arguments(skeleton), dtypes, has_wide and jax.enable_x64.value, place)
+    return _traced(OPS[op.name], Arguments(skeleton), dtypes, has_wide and jax.enable_x64.value, place)
 
 
 def _hole(value: ir.Value) -> Any:
     return ...
 
 
-class _Arguments:
+class Arguments:
     """An op's arguments with `...` for each operand. Their text is the key, as it tells 1 from 1.0."""
 
     def __init__(self, items: tuple[tuple[str, Any], ...]) -> None:
@@ -100,14 +100,9 @@ class _Arguments:
         return hash(self._text)
 
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, _Arguments) and self._text == other._text
+        return isinstance(other, Arguments) and self._text == other._text
 
-
-@functools.lru_cache(4096)
-def _traced(
-    definition: OpDef, arguments: _Arguments, dtypes: tuple[str, ...], x64: bool, place: int | None
-) -> Chain | None:
-    def function(*operands: jax.Array) -> Any:
+    def applied(self, definition: OpDef, operands: Sequence[jax.Array]) -> Any:
         rest = iter(operands)
 
         def filled(nest: Any) -> Any:
@@ -116,10 +111,18 @@ def _traced(
             )
 
         with faults.collecting() as collector:
-            result = definition.apply({name: filled(nest) for name, nest in arguments.items})
+            result = definition.apply({name: filled(nest) for name, nest in self.items})
         if collector.code is not None:
             raise UncoveredError(f"{definition.name} can fault")
         return result
+
+
+@functools.lru_cache(4096)
+def _traced(
+    definition: OpDef, arguments: Arguments, dtypes: tuple[str, ...], x64: bool, place: int | None
+) -> Chain | None:
+    def function(*operands: jax.Array) -> Any:
+        return arguments.applied(definition, operands)
 
     def gradient(*inputs: jax.Array) -> Any:
         *operands, cotangent = inputs

@@ -6,7 +6,7 @@ import numpy as np
 from absl.testing import absltest, parameterized
 
 from jirx import ops
-from jirx.lowering.regions import gradient_rules, norms
+from jirx.lowering.regions.op_rules import gradients, norms
 from tests.kernels.examples import TARGETS, Draw, Example, KernelTestCase, examples
 from tests.kernels.rules_test import kernels_of
 
@@ -74,7 +74,7 @@ class BatchesTest(KernelTestCase):
         ]
         self.assertGreater(np.mean(in_parts), 0.8)
 
-    @mock.patch.multiple(gradient_rules, _LEAST_FOR_PARTS=0, _FLOATS_PER_WEIGHT=0)
+    @mock.patch.multiple(gradients, _LEAST_FOR_PARTS=0, _FLOATS_PER_WEIGHT=0)
     @mock.patch.object(norms, "_LEAST_FOR_ONE_PASS", 0)
     def test_gradients_in_parts_give_the_whole(self):
         backward = [

@@ -20,8 +20,9 @@ from jirx.kernels.pending import Tensor
 from jirx.kernels.products import matrices
 from jirx.kernels.samples import PartPlan
 from jirx.kernels.views import View, inverse
-from jirx.lowering.regions import batches, glue, layers
-from jirx.lowering.regions.glue import move_axis
+from jirx.lowering.regions import batches
+from jirx.lowering.regions.op_rules import glue, layers
+from jirx.lowering.regions.op_rules.glue import move_axis
 from jirx.lowering.regions.planner import Planner, Spec
 from jirx.lowering.regions.pullbacks import gradient_rule, summed_to
 from jirx.ops.nn import interpolation, pooling

@@ -20,7 +20,7 @@ from jirx.kernels.pending import Tensor
 from jirx.kernels.products import matrices
 from jirx.kernels.products.panels import Packing
 from jirx.kernels.views import Shape, UncoveredError
-from jirx.lowering.regions.glue import move_axis
+from jirx.lowering.regions.op_rules.glue import move_axis
 from jirx.lowering.regions.planner import Planner
 from jirx.lowering.regions.rules import rule
 from jirx.ops.convolution.convolutions import geometry_of, transposed_geometry

@@ -78,7 +78,7 @@ def _tile(planner: Planner, x: Any, repeat_times: Sequence[int]) -> Tensor:
     return pending.reshaped(planner.plan, repeated, tuple(map(int.__mul__, counts, sizes)))
 
 
-def _joined(planner: Planner, parts: Sequence[Tensor], axis: int) -> View:
+def joined(planner: Planner, parts: Sequence[Tensor], axis: int) -> View:
     """Each part that is still pending is computed in its place."""
     first = parts[0]
     if any(part.ndim != first.ndim for part in parts) or not first.ndim:
@@ -96,13 +96,13 @@ def _joined(planner: Planner, parts: Sequence[Tensor], axis: int) -> View:
 
 @rule("concat")
 def _concat(planner: Planner, x: Sequence[Any], axis: int) -> View:
-    return _joined(planner, [planner.tensor(part) for part in [part for part in x if part.size] or x], axis)
+    return joined(planner, [planner.tensor(part) for part in [part for part in x if part.size] or x], axis)
 
 
 @rule("stack")
-def _stack(planner: Planner, x: Sequence[Any], axis: int) -> Tensor:
+def stack(planner: Planner, x: Sequence[Any], axis: int) -> Tensor:
     parts = [pending.reshaped(planner.plan, planner.tensor(part), (1, *part.shape)) for part in x]
-    return move_axis(_joined(planner, parts, 0), 0, axis_of(axis, parts[0].ndim))
+    return move_axis(joined(planner, parts, 0), 0, axis_of(axis, parts[0].ndim))
 
 
 def _regrouped(
@@ -159,9 +159,15 @@ def pairs(paddings: Sequence[int]) -> list[tuple[int, int]]:
     return list(zip(paddings[::2], paddings[1::2], strict=True))
 
 
+def _padded(planner: Planner, x: Any, edges: Sequence[tuple[int, int]], value: float) -> Tensor:
+    """The result keeps its order in memory, so that convolutions on both sides need no transposition."""
+    tensor = planner.tensor(x)
+    return pending.padded(planner.plan, tensor, edges, value, pending.layout_of(tensor).order)
+
+
 @rule("pad")
 def _pad(planner: Planner, x: Any, pad_value: float, paddings: Sequence[int]) -> Tensor:
-    return pending.padded(planner.plan, planner.tensor(x), pairs(paddings), pad_value)
+    return _padded(planner, x, pairs(paddings), pad_value)
 
 
 _NUMPY_MODES: dict[str, Any] = {"reflect": "reflect", "replicate": "edge", "edge": "edge", "circular": "wrap"}
@@ -176,9 +182,7 @@ def _pad_space(
     edges, axis = pairs(paddings)[:: -1 if is_volume else 1], channel_axis(x, data_format)
     by_axis = dict(zip(spatial_axes(x, data_format), edges, strict=True))
     if mode == "constant":
-        return pending.padded(
-            planner.plan, planner.tensor(x), [by_axis.get(i, (0, 0)) for i in range(x.ndim)], pad_value
-        )
+        return _padded(planner, x, [by_axis.get(i, (0, 0)) for i in range(x.ndim)], pad_value)
     if mode not in _NUMPY_MODES or any(max(pair) >= x.shape[i] for i, pair in by_axis.items()):
         raise UncoveredError(f"the paddings {paddings} are too wide for mode {mode!r}")
     cells = (np.pad(np.arange(x.shape[i]), pair, _NUMPY_MODES[mode])[:, None] for i, pair in by_axis.items())

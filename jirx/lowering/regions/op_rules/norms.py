@@ -155,9 +155,9 @@ def _moments(planner: Planner, x: View, axes: Sequence[int]) -> tuple[View, View
     guess = planner.store(planner.apply(lambda mean: jnp.where(jnp.isfinite(mean), mean, 0), rough))
     terms = planner.apply(lambda x, guess: x - guess, x, guess), _deviations(planner, x, guess)
     miss, square = map(planner.store, reduce_together(planner.plan, terms, axes, "mean"))
-    mean = planner.apply(lambda guess, miss: guess + miss, guess, miss)
+    mean = planner.store(planner.apply(lambda guess, miss: guess + miss, guess, miss))
     variance = planner.apply(lambda square, miss: jnp.maximum(square - miss * miss, 0), square, miss)
-    return planner.store(mean), planner.store(variance)
+    return mean, planner.store(variance)
 
 
 @rule(" ".join(BATCH_NORMS), is_heavy=True, admits=_uses_batch, results=(0, 1, 2, 3, 4))
