@@ -54,6 +54,8 @@ class Lowered:
         self._recent: collections.OrderedDict[Hashable, _ForShapes] = collections.OrderedDict()
         results = (value for op in program.walk() for value in ir.values_in(op.results))
         self._is_wide = any(value.dtype in WIDE_DTYPES for value in results)
+        # A batch size alone takes few values.
+        self._has_open_sizes = any(x.shape is None or None in x.shape[1:] for x in program.inputs.values())
         self._wide_weights = [
             (index, name)
             for index, (name, v) in enumerate(program.parameters.items())
@@ -108,7 +110,8 @@ class Lowered:
                 for index, name in self._wide_weights:
                     given[index] = narrowed(given[index], f"the weight {name!r}")
                 if (types := direct.types_of(given, key)) and types not in direct:
-                    direct[types] = OneRegion.of(staged.first_stage.trace(given, key), given)
+                    traced = staged.first_stage.trace(given, key)
+                    direct[types] = OneRegion.of(traced, given, self._has_open_sizes)
                     if direct[types]:
                         staged.first_stage.clear_cache()  # The trace is many small objects, and a table one.
                 first = (direct.get(types) or staged.first_stage)(given, key)

@@ -467,7 +467,7 @@ def _other_product(d, op):
     x, y = d.view(*batch, rows, depth), _factor(d, *batch, depth, columns)
     if op.name in ("mv", "dot"):
         return op(x, d.view(*x.shape[op.name == "mv" :]))
-    if "addmm" in op.name:
+    if op.name in ("addmm", "baddbmm"):
         return op(d.view(*batch, d.choice(1, rows), columns), x, y, d.choice(0.0, 0.5), 2.0)
     name = "activation" if op.name == "fused_gemm_epilogue" else "activation_type"
     return _first(op(x, y, d.weight(columns), **d.choice({}, {name: "relu"}, {name: "gelu"})))

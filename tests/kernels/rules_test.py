@@ -21,7 +21,7 @@ from jirx.kernels.plans import Plan
 from jirx.kernels.products import general
 from jirx.lowering.regions.rules import RULES
 from tests.kernels.examples import TARGETS, Draw, Example, KernelTestCase, examples
-from tests.kernels.families import FAMILIES, REPRESENTATIVES, winograd
+from tests.kernels.families import FAMILIES, REPRESENTATIVES, epilogue, winograd
 
 _SAMPLE = "depthwise_conv2d matmul pool2d softmax sum embedding pool_by_lengths rnn transpose".split()
 # The examples reach these by way of fixed weights and of gradients.
@@ -84,16 +84,24 @@ class RulesTest(KernelTestCase):
         plans = [self.check_gradient(example, turn=2 * turn) for turn, example in enumerate(drawn)]
         self.assertIn("winograd_products", kernels_of(itertools.chain(*plans)))
 
-    @parameterized.parameters((3, 16), (16, 16), (40, 16), (24, 48))
-    def test_groups_of_whole_vectors(self, inputs, outputs):
+    @parameterized.parameters((3, 16, 1), (16, 16, 2), (40, 16, 2), (24, 48, 2))
+    def test_groups_of_whole_vectors(self, inputs, outputs, stride):
         def function(d):
-            x, stride = d.view(2, *d.integers(5, 20, 2), 3 * inputs), d.integer(1, 2)
+            x = d.view(2, *d.integers(5, 20, 2), 3 * inputs)
             filter = d.weight(3 * outputs, inputs, 3, 3)
             return ops.conv2d(x, filter, [stride] * 2, [1, 1], groups=3, data_format="NHWC")
 
         drawn = examples(function, "groups", 2)
         plans = [plan for turn, example in enumerate(drawn) for plan in self.check(example, turn=turn)]
         self.assertEqual("depthwise" in kernels_of(plans), 3 * max(t.lanes for t in TARGETS) >= outputs)
+
+    def test_winograd_by_groups(self):
+        def function(d):
+            x, filter = d.view(1, 30, 41, 3 * 40), d.weight(3 * 33, 40, 3, 3)
+            return epilogue(d, ops.conv2d(x, filter, paddings=[1, 1], groups=3, data_format="NHWC"))
+
+        for turn, example in enumerate(examples(function, "winograd by groups", 2)):
+            self.assertIn("winograd", kernels_of(self.check(example, turn=turn)))
 
     def test_a_batch_sweeps_over_panels(self):
         example = Example.of(lambda d: d.input(170, 30) @ d.weight(30, 333) + d.input(170, 333), Draw(0))

@@ -127,6 +127,23 @@ class PassesTest(PaddleTestCase):
 
         self.assert_rewrites(transforms.simplify, function, (2, 3, 4), before, after)
 
+    @parameterized.product(rank=[2, 3], is_adaptive=[False, True], reads_index=[False, True])
+    def test_a_max_pool_loses_an_index_that_nothing_reads(self, rank, is_adaptive, reads_index):
+        name, x = (
+            f"max_pool{rank}d_with_index",
+            np.random.default_rng(0).random((2, 3, *[7] * rank), "float32"),
+        )
+
+        def pool(x):
+            return getattr(ops, name)(x, [3] * rank, [2] * rank, [1] * rank, adaptive=is_adaptive)[
+                : 1 + reads_index
+            ]
+
+        model = jirx.build(pool, x=TensorType(x.shape))
+        simple = model.transform(transforms.simplify)
+        self.assertEqual(name in brief(simple.program), reads_index)
+        np.testing.assert_array_equal(jax.tree.leaves(simple(x)), pool(x))
+
     def test_common_subexpressions(self):
         before = """
             (%0) = data () {name:x}

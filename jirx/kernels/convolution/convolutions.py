@@ -49,9 +49,11 @@ def filter_packing(
     columns = shape[1] if is_transposed else shape[0] // groups
     if is_transposed:  # Each phase is a convolution with a smaller window and no stride.
         shape, strides = (*shape[:2], *map(operator.floordiv, shape[2:], strides)), (1,) * len(strides)
-    if depthwise.suits_wide_groups(groups, columns, shape[2:], target.lanes):
-        return Packing(not is_transposed, groups, target.lanes)
-    most_vectors = winograd.WIDEST // target.lanes if winograd.suits(shape, groups, strides, dilations) else 4
+    most_vectors = 4
+    if winograd.suits((shape[0] // groups, *shape[1:]), strides, dilations):
+        most_vectors = winograd.WIDEST // target.lanes
+    elif depthwise.suits_wide_groups(groups, columns, shape[2:], target.lanes):
+        most_vectors = 1
     return Packing(not is_transposed, groups, best_width(columns, target, most_vectors))
 
 
@@ -76,8 +78,14 @@ def _convolve(plan: Plan, x: Tensor, panels: View, sliding: Sliding, sink: Sink)
     is_wide = depthwise.suits_wide_groups(groups, shape[-1] // groups, window, plan.lanes)
     if groups * depth < x.shape[-1] or (is_wide and panels.shape[-1] == plan.lanes):
         return depthwise.convolve(plan, side_by_side(plan, x), panels, sliding, sink)
-    if method := winograd.quickest(plan, panels, sliding, shape):
-        return winograd.convolve(plan, method, side_by_side(plan, x), panels, sliding, sink)
+    outputs = shape[-1] // groups
+    if method := winograd.quickest(plan, panels, sliding, (*shape[:-1], outputs)):
+        image = side_by_side(plan, x)
+        for group in range(groups):
+            own = sink.viewed(operator.methodcaller("cut", -1, group * outputs, (group + 1) * outputs))
+            channels = image.cut(-1, group * depth, (group + 1) * depth)
+            winograd.convolve(plan, method, channels, panels.cut(0, group, group + 1), sliding, own)
+        return None
     seen, rank = windows_of(plan, x, window, sliding, shape[1:-1]), x.ndim - 1
     starts = _offsets(window, seen.strides[rank:-1])
     first = min(starts)
@@ -87,7 +95,7 @@ def _convolve(plan: Plan, x: Tensor, panels: View, sliding: Sliding, sink: Sink)
     ]
     span = max(starts) - first + depth
     left = seen.strided((groups, *shape[:-1], span), (depth, *seen.strides[:rank], 1), first)
-    return multiply(plan, Product(left, panels, 1, taps, shape[-1] // groups, joins_columns=True), sink)
+    return multiply(plan, Product(left, panels, 1, taps, outputs, joins_columns=True), sink)
 
 
 def _panels(plan: Plan, filter: Tensor | Packed, packing: Packing, shape: Shape) -> View:

@@ -301,19 +301,19 @@ def _ways(window: Shape, strides: Shape, dilations: Shape) -> list[Shape]:
     ]
 
 
-def suits(shape: Shape, groups: int, strides: Shape, dilations: Shape) -> bool:
-    """Whether a filter of this shape may be worth the method, on an input that is large enough."""
-    if groups != 1 or min(shape[:2]) < 16 or math.prod(shape[1:]) > _MOST_TERMS:
+def suits(shape: Shape, strides: Shape, dilations: Shape) -> bool:
+    """Whether a group's filter of this shape may be worth the method, on an input that is large enough."""
+    if min(shape[:2]) < 16 or math.prod(shape[1:]) > _MOST_TERMS:
         return False
     return len(strides) == len(dilations) == len(shape) - 2 and bool(_ways(shape[2:], strides, dilations))
 
 
 def quickest(plan: Plan, panels: View, sliding: Sliding, shape: Shape) -> Method | None:
-    """The best method for a result of this shape, or None if the direct sum is about as quick."""
+    """The best method for a group's result of this shape, or None if the direct sum is about as quick."""
     window, (strides, dilations, _) = panels.shape[2:-2], sliding
     channels, width = panels.shape[-2:]
     vectors = divided_up(shape[-1], plan.lanes)
-    if width > WIDEST or not suits((shape[-1], channels, *window), panels.shape[0], strides, dilations):
+    if width > WIDEST or not suits((shape[-1], channels, *window), strides, dilations):
         return None
 
     def method(taps: Shape) -> Method:
@@ -326,7 +326,8 @@ def quickest(plan: Plan, panels: View, sliding: Sliding, shape: Shape) -> Method
         return Method(work, tiles, order, tuple(taps[axis] for axis in order))
 
     best = min(map(method, _ways(window, strides, dilations)))
-    return best if best.work < 0.9 * math.prod(window) * math.prod(shape[:-1]) * channels * vectors else None
+    most = 0.9 if panels.shape[0] == 1 else 0.72  # Each group is a step of its own, and often a small one.
+    return best if best.work < most * math.prod(window) * math.prod(shape[:-1]) * channels * vectors else None
 
 
 def _blocks(plan: Plan, method: Method, panels: View, unit: int, tile_floats: int) -> tuple[int, int]:

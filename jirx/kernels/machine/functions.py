@@ -15,7 +15,7 @@ _EXP_SERIES = [1 / math.factorial(n) for n in range(8)]
 _ERF_ABOVE = 1.12837915, 0.190407258, 0.05274884, 0.0037656538, 0.000284883951, 2.0500861e-06
 _ERF_BELOW = 1, 0.50207678, 0.11410945, 0.0149692908, 0.00116254517, 3.80917682e-05
 _ERF_IS_ONE = 3.92
-# The same for tanh, up to 9.02. Beyond that the ratio passes 1.
+# The same for tanh, up to 9.02. Further on the ratio is a little above 1, and is cut off there.
 _TANH_ABOVE = 1, 0.133826871, 0.00349745751, 2.06358194e-05, 1.33842863e-08
 _TANH_BELOW = 1, 0.467160084, 0.0258843603, 0.000328851706, 7.79024737e-07
 _TANH_IS_ONE = 12.0

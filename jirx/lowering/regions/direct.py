@@ -15,9 +15,9 @@ from jirx.core.static import aligned_bytes, is_direct_call
 from jirx.kernels.machine.runtime import MOST_REQUESTED, runtime
 from jirx.lowering.regions.primitive import region_p
 
-# JAX's own dispatch is about 0.2 ms quicker. That would show in fewer vector operations than this, where a
-# byte of input that XLA need not copy counts as `_WORK_PER_BYTE`.
-_LEAST_WORK, _WORK_PER_BYTE = 100_000_000, 64
+# JAX's own dispatch is about 0.2 ms quicker. That is made up for by so many bytes that XLA would copy. Where
+# sizes keep changing, it is also a small price for not compiling, from so many vector operations on.
+_LEAST_COPIED, _LEAST_WORK = 1_500_000, 5_000_000
 
 
 class DirectCalls(dict[Hashable, Callable[..., Any] | None]):
@@ -68,7 +68,7 @@ class OneRegion:
         self._structure: Any = jax.tree.structure(traced.out_info)
 
     @classmethod
-    def of(cls, traced: Any, given: Sequence[Any]) -> "OneRegion | None":
+    def of(cls, traced: Any, given: Sequence[Any], has_open_sizes: bool) -> "OneRegion | None":
         """Returns None unless one region makes all outputs from the inputs. Other equations are then dead."""
         jaxpr = traced.jaxpr.jaxpr
         regions = [equation for equation in jaxpr.eqns if equation.primitive is region_p]
@@ -78,7 +78,10 @@ class OneRegion:
         sources.update((variable, place) for place, variable in enumerate(jaxpr.invars))
         plan, copied = equation.params["call"].plan, sum(x.nbytes for x in given if type(x) is np.ndarray)
         is_fit = (
-            sum(work for _, work in plan.work) + _WORK_PER_BYTE * copied >= _LEAST_WORK
+            (
+                copied >= _LEAST_COPIED
+                or (has_open_sizes and sum(work for _, work in plan.work) >= _LEAST_WORK)
+            )
             and len(plan.operands) + len(plan.results) <= MOST_REQUESTED
             and all(isinstance(x, Literal) or x in sources for x in equation.invars[: len(plan.operands)])
             # No output may share its memory with an input or with another output.

@@ -43,10 +43,27 @@ def _executables():
     return len(jax.devices()[0].client.live_executables())
 
 
+class ChoiceTest(parameterized.TestCase):
+    @parameterized.parameters(
+        ((None, None, 24), 4000, True),
+        ((None, None, 24), 40, False),
+        ((None, 4000, 24), 4000, False),
+        ((None, 20000, 24), 20000, True),
+    )
+    def test_a_call_is_compiled_unless_it_is_large_or_its_sizes_change(self, declared, rows, is_direct):
+        model = jirx.build(
+            lambda x: x @ jirx.parameter("w", (24, 600), init=1.0), x=jirx.TensorType(declared)
+        )
+        host = runtime.runtime(targets.host())
+        with mock.patch.object(host, "run", wraps=host.run) as ran:
+            np.testing.assert_array_equal(model(np.ones((1, rows, 24), "float32")), 24)
+        self.assertEqual(ran.called, is_direct)
+
+
 class DirectCallsTest(parameterized.TestCase):
     def setUp(self):
         super().setUp()
-        self.enter_context(mock.patch.object(direct, "_LEAST_WORK", 0))
+        self.enter_context(mock.patch.object(direct, "_LEAST_COPIED", 0))
         self.runtime = runtime.runtime(targets.host())
         self.ran = self.enter_context(mock.patch.object(self.runtime, "run", wraps=self.runtime.run))
 

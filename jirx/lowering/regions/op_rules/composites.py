@@ -50,7 +50,7 @@ def _inlined(closed: Any, inputs: Sequence[Any], into: list[_Equation], numbers:
     names.update(zip(jaxpr.constvars, map(np.asarray, getattr(closed, "consts", ())), strict=True))
 
     def name_of(x: Any) -> Any:
-        return np.asarray(x.val, x.aval.dtype) if isinstance(x, Literal) else names[x]
+        return np.asarray(x.val, cast(Any, x.aval).dtype) if isinstance(x, Literal) else names[x]
 
     for equation in jaxpr.eqns:
         name, aval = equation.primitive.name, cast(Any, equation.outvars[0].aval)
@@ -77,8 +77,11 @@ def _equations(
     def function(*operands: jax.Array) -> Any:
         return jax.tree.leaves(arguments.applied(OPS[name], operands))[0]
 
-    with jax.core.eval_context(), jax.sharding.use_abstract_mesh(jax.sharding.AbstractMesh((), ())):
-        closed = jax.make_jaxpr(function)(*(jax.ShapeDtypeStruct(*spec) for spec in specs))
+    try:
+        with jax.core.eval_context(), jax.sharding.use_abstract_mesh(jax.sharding.AbstractMesh((), ())):
+            closed = jax.make_jaxpr(function)(*(jax.ShapeDtypeStruct(*spec) for spec in specs))
+    except Exception as error:  # If the operands are bad, the op says so when it runs.
+        raise UncoveredError(f"{name} cannot be traced: {error}") from None
     equations, live = list[_Equation](), list[_Equation]()
     (result,) = _inlined(closed, range(len(specs)), equations, itertools.count(len(specs)))
     needed = set(_variables([result]))
