@@ -120,6 +120,55 @@ def densenet121() -> nn.Module:
     return nn.Sequential(*layers, nn.BatchNorm2d(width), nn.ReLU(True), *head(width))
 
 
+def squeezenet() -> nn.Module:
+    def biased(inputs: int, outputs: int, size: int = 1, stride: int = 1) -> nn.Module:
+        return nn.Sequential(nn.Conv2d(inputs, outputs, size, stride, size // 2), nn.ReLU(True))
+
+    layers, inputs = [biased(3, 64, 3, 2)], 64
+    for index, narrow in enumerate((16, 16, 32, 32, 48, 48, 64, 64)):
+        branches = (biased(narrow, 4 * narrow, size) for size in (1, 3))
+        layers += [nn.MaxPool2d(3, 2)] * (index in (0, 2, 4))
+        layers += [biased(inputs, narrow), Joined(lambda x, f, g: torch.cat([f(x), g(x)], 1), *branches)]
+        inputs = 8 * narrow
+    return nn.Sequential(
+        *layers, nn.Dropout(0.5), biased(inputs, 1000), nn.AdaptiveAvgPool2d(1), nn.Flatten()
+    )
+
+
+def mobilenet_v3_large() -> nn.Module:
+    def excited(width: int) -> nn.Module:
+        narrow = (width // 4 + 7) // 8 * 8
+        gate = nn.Conv2d(width, narrow, 1), nn.ReLU(True), nn.Conv2d(narrow, width, 1), nn.Hardsigmoid(True)
+        return Joined(lambda x, f: x * f(x), nn.Sequential(nn.AdaptiveAvgPool2d(1), *gate))
+
+    layers, inputs = [conv(3, 16, 3, 2, act=nn.Hardswish)], 16
+    for outputs, size, stride, widths in (
+        (16, 3, 1, [16]),
+        (24, 3, 2, [64, 72]),
+        (40, 5, 2, [72, 120, 120]),
+        (80, 3, 2, [240, 200, 184, 184]),
+        (112, 3, 1, [480, 672]),
+        (160, 5, 2, [672, 960, 960]),
+    ):
+        act = nn.ReLU if outputs < 80 else nn.Hardswish
+        for index, wide in enumerate(widths):
+            body = nn.Sequential(
+                *([conv(inputs, wide, act=act)] if wide > inputs else []),
+                conv(wide, wide, size, 1 if index else stride, wide, act),
+                *([excited(wide)] if outputs in (40, 112, 160) else []),
+                conv(wide, outputs, act=None),
+            )
+            layers.append(Joined(lambda x, f: x + f(x), body) if inputs == outputs else body)
+            inputs = outputs
+    classifier = nn.Linear(960, 1280), nn.Hardswish(True), nn.Dropout(0.2), nn.Linear(1280, 1000)
+    return nn.Sequential(*layers, conv(inputs, 960, act=nn.Hardswish), *head(960)[:2], *classifier)
+
+
+def lstm_classifier() -> nn.Module:
+    layers = nn.LSTM(128, 128, 2, batch_first=True, bidirectional=True)
+    return nn.Sequential(Joined(lambda x, f: f(x)[0].mean(1), layers), nn.Linear(256, 10))
+
+
 def encoder() -> nn.Module:
     layers = (nn.TransformerEncoderLayer(384, 6, 1536, 0.0, "gelu", batch_first=True) for _ in range(6))
     return nn.Sequential(*layers, Joined(lambda x: x.mean(1)), nn.Linear(384, 10))
@@ -128,4 +177,5 @@ def encoder() -> nn.Module:
 NETWORKS: dict[str, Callable[[], nn.Module]] = {
     "resnext50": functools.partial(resnet50, 32, 128),
     **{f.__name__: f for f in (resnet50, mobilenet_v1, mobilenet_v2, shufflenet_v2, densenet121, encoder)},
+    **{f.__name__: f for f in (squeezenet, mobilenet_v3_large, lstm_classifier)},
 }

@@ -19,7 +19,8 @@ from benchmarks.engines import THREADS, memory_mb
 from benchmarks.timing import command_line, isolated, median_seconds, print_header, print_row
 
 BATCH, RATE, MOMENTUM = 8, 1e-3, 0.9
-NETWORKS = "resnet50 mobilenet_v2 shufflenet_v2 encoder mobilenet_v1 resnext50 densenet121"
+NETWORKS = """resnet50 mobilenet_v2 shufflenet_v2 encoder squeezenet mobilenet_v3_large mobilenet_v1 resnext50
+    densenet121 lstm_classifier"""
 
 
 def paddle_step(name: str, x: np.ndarray, labels: np.ndarray) -> Callable[[], float]:

@@ -31,6 +31,7 @@ NETWORKS = {
     "encoder": Network(basic.Encoder, (128, 384)),
     "text_encoder": Network(basic.Encoder, (Open(128), 384)),
     "bilstm": Network(basic.BiLstm, (100, 128)),
+    "lstm_classifier": Network(basic.LstmClassifier, (100, 128)),
     "densenet121": Network(models.densenet121),
     "inception_v3": Network(models.inception_v3, (3, 299, 299)),
     "mobilenet_v1": Network(models.mobilenet_v1),

@@ -26,6 +26,15 @@ class BiLstm(nn.Layer):
         return self.lstm(x)[0]
 
 
+class LstmClassifier(BiLstm):
+    def __init__(self) -> None:
+        super().__init__()
+        self.head = nn.Linear(256, 10)
+
+    def forward(self, x: paddle.Tensor) -> paddle.Tensor:
+        return self.head(self.lstm(x)[0].mean(1))
+
+
 class WindowBlock(nn.Layer):
     """Attention within 7 x 7 windows, which every second block shifts."""
 

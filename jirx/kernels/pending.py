@@ -1,11 +1,13 @@
 """Results whose kernel is not planned yet, because what follows may fuse with it or say where it goes."""
 
+import itertools
 import math
 from collections.abc import Callable, Sequence
 from typing import NamedTuple, TypeGuard
 
 import numpy as np
 
+from jirx.core.operands import axis_of
 from jirx.kernels import elementwise
 from jirx.kernels.chains import Chain, composed, copying
 from jirx.kernels.plans import Plan
@@ -215,3 +217,26 @@ def padded(
     if x.size:
         write(plan, x, inside)
     return out
+
+
+def joined(plan: Plan, parts: Sequence[Tensor], axis: int) -> View:
+    """Each part that is still pending is computed in its place."""
+    first = parts[0]
+    if any(part.ndim != first.ndim for part in parts) or not first.ndim:
+        raise UncoveredError("the ranks of the parts differ")
+    axis = axis_of(axis, first.ndim)
+    ends = list(itertools.accumulate(part.shape[axis] for part in parts))
+    largest = layout_of(max(parts, key=lambda part: part.size))
+    # The parts keep their order in memory, unless that says nothing of where the joined axis belongs.
+    order = largest.order if largest.unrepeated().shape == largest.shape and largest.shape[axis] > 1 else None
+    out = View.fresh((*first.shape[:axis], ends[-1], *first.shape[axis + 1 :]), first.dtype, order)
+    for part, end in zip(parts, ends, strict=True):
+        write(plan, part, out.cut(axis, end - part.shape[axis], end))
+    return out
+
+
+def stacked(plan: Plan, parts: Sequence[Tensor], axis: int) -> Tensor:
+    whole = joined(plan, [reshaped(plan, part, (1, *part.shape)) for part in parts], 0)
+    order = list(range(1, whole.ndim))
+    order.insert(axis_of(axis, whole.ndim), 0)
+    return whole.transpose(order)

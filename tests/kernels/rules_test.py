@@ -103,6 +103,13 @@ class RulesTest(KernelTestCase):
         for turn, example in enumerate(examples(function, "winograd by groups", 2)):
             self.assertIn("winograd", kernels_of(self.check(example, turn=turn)))
 
+    @parameterized.product(depth=[1, 24], columns=[1, 2, 25])
+    def test_a_transposed_matrix_may_be_thin(self, depth, columns):
+        def function(d):
+            return ops.matmul(d.input(21, depth), d.input(columns, depth), transpose_y=True)
+
+        self.check(Example.of(function, Draw(0)))
+
     def test_a_batch_sweeps_over_panels(self):
         example = Example.of(lambda d: d.input(170, 30) @ d.weight(30, 333) + d.input(170, 333), Draw(0))
         with mock.patch.object(general, "_LARGE_RESULT", 1000):

@@ -25,9 +25,9 @@ def matrix_packing(shape: Sequence[int], is_transposed: bool, target: Target) ->
 
 def _is_packed_in_passing(left: View, matrix: View) -> bool:
     """Each block of rows then transposes the matrix anew, which for a few beats a copy in memory."""
-    (depth, _), (step, column_stride) = matrix.shape, matrix.strides
-    is_transposed = matrix.dtype == "float32" and step == 1 and column_stride > 1
-    return is_transposed and depth > 1 and left.size <= _MOST_ROWS_TO_PACK_IN_PASSING * depth
+    is_transposed = min(matrix.shape) > 1 and matrix.strides[0] == 1 and matrix.strides[1] > 1
+    is_few = left.size <= _MOST_ROWS_TO_PACK_IN_PASSING * left.shape[-1]
+    return matrix.dtype == "float32" and is_transposed and is_few
 
 
 def matmul(plan: Plan, x: Tensor, y: Tensor | Packed, transpose_y: bool = False) -> Pending:

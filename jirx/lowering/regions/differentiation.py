@@ -181,9 +181,10 @@ class _Backward(ir.Emitter):
                 return
         rule = GRADIENT_RULES.get(op.name)
         names = [name for name, nest in op.arguments.items() if set(ir.values_in(nest)) & set(wanted)]
-        is_first = set(pulled) <= set(ir.values_in(op.results[0]))
-        is_distinct = len(set(op.operands)) == len(op.operands)
-        if rule and is_first and is_distinct and rule.reads(op).keys() >= set(names) and rule.admits(op):
+        taken = rule.pulled if rule else ()
+        is_taken = set(pulled) <= set(ir.values_in(tuple(r for i, r in enumerate(op.results) if i in taken)))
+        is_distinct = all(op.operands.count(value) == 1 for value in wanted)
+        if rule and is_taken and is_distinct and rule.reads(op).keys() >= set(names) and rule.admits(op):
             read = {
                 v
                 for name in names
@@ -191,7 +192,14 @@ class _Backward(ir.Emitter):
                 for v in ir.values_in(op.arguments.get(n))
             }
             hints = [self._recalled(op.results[place], True) for place in rule.hints]  # type: ignore[arg-type]
-            self._emit(op, [v for v in op.operands if v in read], pulled, wanted, hints, is_covered=True)
+            self._emit(
+                op,
+                [v for v in dict.fromkeys(op.operands) if v in read],
+                pulled,
+                wanted,
+                hints,
+                has_rule=True,
+            )
         else:
             self._emit(op, list(dict.fromkeys(op.operands)), pulled, wanted)
 
@@ -234,7 +242,7 @@ class _Backward(ir.Emitter):
         pulled: Sequence[ir.Value],
         wanted: Sequence[ir.Value],
         hints: Sequence[ir.Value] = (),
-        is_covered: bool = False,
+        has_rule: bool = False,
     ) -> None:
         if not pulled or not wanted:
             return
@@ -243,7 +251,7 @@ class _Backward(ir.Emitter):
             "cotangents": tuple(self._totals[value] for value in pulled),
             "hints": tuple(hints),
             "derivative": Derivative(
-                op, self._specs, tuple(read), tuple(pulled), tuple(wanted), None, is_covered
+                op, self._specs, tuple(read), tuple(pulled), tuple(wanted), None, has_rule
             ),
         }
         terms = tuple(map(self._like, wanted))

@@ -15,8 +15,10 @@ from jirx.core.signatures import Key, Tensor, Tensors
 from jirx.kernels import pending
 from jirx.kernels.chains import Chain
 from jirx.kernels.reductions import reduce
+from jirx.kernels.views import UncoveredError
+from jirx.lowering.regions.equations import Equations
 from jirx.lowering.regions.planner import Planner, Spec, arguments_for
-from jirx.lowering.regions.rules import rule
+from jirx.lowering.regions.rules import RULES, rule
 
 
 class GradientRule(NamedTuple):
@@ -29,6 +31,7 @@ class GradientRule(NamedTuple):
         others only give their shapes.
       hints: The results of the op that `plan` takes as `hints`, to spare computing them again.
       admits: Whether the kernels cover the op as far as its attributes tell.
+      pulled: The results that may have cotangents. If they are several, `plan` takes a list.
       takes_chains: `plan` decides itself whether to store a chain of views that it reads more than once.
     """
 
@@ -36,6 +39,7 @@ class GradientRule(NamedTuple):
     reads: Callable[[ir.Op], Mapping[str, str]]
     hints: tuple[int, ...] = ()
     admits: Callable[[ir.Op], bool] = lambda op: True
+    pulled: tuple[int, ...] = (0,)
     takes_chains: bool = False
 
 
@@ -65,7 +69,7 @@ class Derivative:
       pulled: The results whose cotangents are given.
       wanted: The operands whose gradients are the results.
       chain: If the op is elementwise, takes what is read and then the cotangent to the one gradient.
-      is_covered: Whether there is a chain or a rule.
+      has_rule: Whether there is a chain or a rule.
     """
 
     forward: ir.Op
@@ -74,10 +78,24 @@ class Derivative:
     pulled: tuple[ir.Value, ...]
     wanted: tuple[ir.Value, ...]
     chain: Chain | None
-    is_covered: bool
+    has_rule: bool
 
     def __repr__(self) -> str:
         return self.forward.name
+
+    @functools.cached_property
+    def equations(self) -> Equations | None:
+        """Takes what is read and then the cotangents to the gradients, if kernels can do that."""
+        if self.forward.name not in RULES:
+            return None
+
+        def function(*operands: Tensor) -> list[Tensor]:
+            return pullback.function(operands[: len(self.read)], operands[len(self.read) :], (), self)
+
+        try:
+            return Equations(function, [self.specs[value] for value in (*self.read, *self.pulled)])
+        except UncoveredError:
+            return None
 
 
 def results_of(forward: ir.Op, operands: Mapping[ir.Value, Any], key: Key = None) -> dict[ir.Value, Any]:
@@ -111,7 +129,12 @@ def pullback(
     return list(jax.vjp(function, *(operands[value] for value in derivative.wanted))[1](list(cotangents)))
 
 
-@rule("pullback", is_heavy=True, indices="read", admits=lambda op: op["derivative"].is_covered)
+@rule(
+    "pullback",
+    is_heavy=True,
+    indices="read",
+    admits=lambda op: op["derivative"].has_rule or bool(op["derivative"].equations),
+)
 def _pullback(
     planner: Planner,
     read: Sequence[Any],
@@ -126,6 +149,8 @@ def _pullback(
             planner.plan, derivative.chain, [*map(planner.tensor, (*read, *cotangents))]
         )
         return [summed_to(planner, gradient, specs[derivative.wanted[0]].shape)]
+    if not derivative.has_rule and derivative.equations:
+        return derivative.equations.plan(planner, (*read, *cotangents))
     planner.op, gradient_of = forward, GRADIENT_RULES[forward.name]
     stored = functools.partial(pending.stored, planner.plan)
 
@@ -145,9 +170,16 @@ def _pullback(
         if set(ir.values_in(forward.arguments.get(name))) & set(derivative.wanted)
     }
     extra = {"hints": [stored(planner.tensor(x)) for x in hints]} if hints else {}
-    cotangent = ir.map_values(lambda value: pulled.get(value, specs[value]), forward.results[0])
+    results = tuple(
+        forward.results[place] if place < len(forward.results) else None for place in gradient_of.pulled
+    )
+    given = ir.map_values(lambda value: pulled.get(value, specs.get(value)), results)
     found = gradient_of.plan(
-        planner, cotangent, names, **arguments_for(forward, operands.__getitem__), **extra
+        planner,
+        given if len(given) > 1 else given[0],
+        names,
+        **arguments_for(forward, operands.__getitem__),
+        **extra,
     )
     by_value: dict[ir.Value, Any] = {}
     for name in names:

@@ -142,6 +142,8 @@ def transposed_geometry(
     sizes, (inputs, per_group, *window), ones = x.shape[1:-1], filter_shape, (1,) * (x.ndim - 2)
     dilations = ones if padding_algorithm == "SAME" else dilations
     _require_positive(tuple(window), strides, dilations, groups)
+    if any(0 < len(numbers) < len(sizes) for numbers in (output_padding, output_size)):
+        raise InputError(f"output_padding {output_padding} or output_size {output_size} lacks an axis")
     padding = []
     for axis, (low, high) in enumerate(explicit_padding(paddings, padding_algorithm, sizes, window, strides)):
         reach, extra = (window[axis] - 1) * dilations[axis], output_padding[axis] if output_padding else 0

@@ -78,31 +78,16 @@ def _tile(planner: Planner, x: Any, repeat_times: Sequence[int]) -> Tensor:
     return pending.reshaped(planner.plan, repeated, tuple(map(int.__mul__, counts, sizes)))
 
 
-def joined(planner: Planner, parts: Sequence[Tensor], axis: int) -> View:
-    """Each part that is still pending is computed in its place."""
-    first = parts[0]
-    if any(part.ndim != first.ndim for part in parts) or not first.ndim:
-        raise UncoveredError("the ranks of the parts differ")
-    axis = axis_of(axis, first.ndim)
-    ends = list(itertools.accumulate(part.shape[axis] for part in parts))
-    largest = pending.layout_of(max(parts, key=lambda part: part.size))
-    # The parts keep their order in memory, unless that says nothing of where the joined axis belongs.
-    order = largest.order if largest.unrepeated().shape == largest.shape and largest.shape[axis] > 1 else None
-    out = View.fresh((*first.shape[:axis], ends[-1], *first.shape[axis + 1 :]), first.dtype, order)
-    for part, end in zip(parts, ends, strict=True):
-        pending.write(planner.plan, part, out.cut(axis, end - part.shape[axis], end))
-    return out
-
-
 @rule("concat")
 def _concat(planner: Planner, x: Sequence[Any], axis: int) -> View:
-    return joined(planner, [planner.tensor(part) for part in [part for part in x if part.size] or x], axis)
+    return pending.joined(
+        planner.plan, [planner.tensor(part) for part in [part for part in x if part.size] or x], axis
+    )
 
 
 @rule("stack")
-def stack(planner: Planner, x: Sequence[Any], axis: int) -> Tensor:
-    parts = [pending.reshaped(planner.plan, planner.tensor(part), (1, *part.shape)) for part in x]
-    return move_axis(joined(planner, parts, 0), 0, axis_of(axis, parts[0].ndim))
+def _stack(planner: Planner, x: Sequence[Any], axis: int) -> Tensor:
+    return pending.stacked(planner.plan, list(map(planner.tensor, x)), axis)
 
 
 def _regrouped(
