@@ -74,19 +74,32 @@ def prod(x: Tensor, axis: Ints = (), keepdim: bool = False, reduce_all: bool = F
     return xp.prod(x, reduced_axes(x, axis, reduce_all), x.dtype, keepdims=keepdim)
 
 
-@functools.partial(jax.custom_jvp, nondiff_argnums=(0, 2, 3))
-def _each_tie_in_full(reduce: Callable[..., Tensor], x: Tensor, axes: Ints, keepdim: bool) -> Tensor:
+def _is_first_largest(x: Tensor, axes: Ints) -> Tensor:
+    ends = tuple(range(-len(axes), 0))
+    moved = jnp.moveaxis(x, axes, ends)
+    rows = moved.reshape(*moved.shape[: x.ndim - len(axes)], math.prod(x.shape[axis] for axis in axes))
+    first = jax.lax.argmax(rows, rows.ndim - 1, np.int32)[..., None]
+    is_first = first == jax.lax.broadcasted_iota(np.int32, rows.shape, rows.ndim - 1)
+    return jnp.moveaxis(is_first.reshape(moved.shape), ends, axes)
+
+
+@functools.partial(jax.custom_jvp, nondiff_argnums=(1, 2, 3, 4))
+def _with_ties(x: Tensor, reduce: Callable[..., Tensor], axes: Ints, keepdim: bool, split: bool) -> Tensor:
     return reduce(x, axes, keepdims=keepdim)
 
 
-@_each_tie_in_full.defjvp
-def _each_tie_in_full_jvp(
-    reduce: Any, axes: Ints, keepdim: bool, primals: Any, tangents: Any
+@_with_ties.defjvp
+def _with_ties_jvp(
+    reduce: Any, axes: Ints, keepdim: bool, split: bool, primals: Any, tangents: Any
 ) -> tuple[Any, Any]:
     (x,), (x_dot,) = primals, tangents
-    result = _each_tie_in_full(reduce, x, axes, keepdim)
-    is_extreme = x == (result if keepdim else jnp.expand_dims(result, axes))
-    return result, jnp.sum(jnp.where(is_extreme, x_dot, 0), axes, keepdims=keepdim)
+    result = _with_ties(x, reduce, axes, keepdim, split)
+    # XLA may compute `x` twice and round it differently, so that no element equals the extreme.
+    is_extreme = (x == (result if keepdim else jnp.expand_dims(result, axes))) | _is_first_largest(
+        x if reduce is largest else -x, axes
+    )
+    total = jnp.sum(jnp.where(is_extreme, x_dot, 0), axes, keepdims=keepdim)
+    return result, total / jnp.sum(is_extreme.astype(x.dtype), axes, keepdims=keepdim) if split else total
 
 
 def _extreme(name: str, x: Tensor, axis: Ints, keepdim: bool, split_ties: bool) -> Tensor:
@@ -95,9 +108,9 @@ def _extreme(name: str, x: Tensor, axis: Ints, keepdim: bool, split_ties: bool) 
     if any(x.shape[i] == 0 for i in axes):
         raise InputError(f"shape {x.shape} has no {name} along the axes {list(axes)}")
     reduce = getattr(np, name) if xp is np else largest if name == "max" else smallest
-    if split_ties or xp is np or is_integral(x):
+    if xp is np or is_integral(x):
         return reduce(x, axes, keepdims=keepdim)
-    return _each_tie_in_full(reduce, x, axes, keepdim)
+    return _with_ties(x, reduce, axes, keepdim, split_ties)
 
 
 @op(folds=True, axes="axis", needs_element=True)

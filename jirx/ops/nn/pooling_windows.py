@@ -30,10 +30,12 @@ def _max_of(parts: Sequence[Tensor]) -> Tensor:
 @_max_of.defjvp
 def _max_of_jvp(primals: Any, tangents: Any) -> tuple[Tensor, Tensor]:
     (parts,), (dots,) = primals, tangents
-    best, dot = _max_of(parts), dots[-1]
+    best, dot = parts[-1], dots[-1]
+    # No part is compared with the result, for which XLA may have computed and rounded it anew.
     for part, part_dot in zip(parts[-2::-1], dots[-2::-1], strict=True):
-        dot = lax.select(part == best, part_dot, dot)
-    return best, dot
+        wins = (part >= best) | (part != part)
+        best, dot = lax.select(wins, part, best), lax.select(wins, part_dot, dot)
+    return _max_of(parts), dot
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(1,))
@@ -46,7 +48,7 @@ def _max_along(x: Tensor, axis: int) -> Tensor:
 def _max_along_jvp(axis: int, primals: Any, tangents: Any) -> tuple[Tensor, Tensor]:
     (x,), (dot,) = primals, tangents
     best, index = _max_along(x, axis), lax.broadcasted_iota(np.int32, x.shape, axis)
-    first = jnp.where(x == jnp.expand_dims(best, axis), index, x.shape[axis]).min(axis, keepdims=True)
+    first = jnp.expand_dims(lax.argmax(x, axis, np.int32), axis)
     return best, jnp.where(index == first, dot, 0).sum(axis)
 
 

@@ -13,6 +13,23 @@ NAN, INF = np.nan, np.inf
 
 
 class ReductionsTest(PaddleTestCase):
+    @parameterized.parameters(
+        lambda y: ops.max(y, [1]),
+        lambda y: ops.min(y, [1], split_ties=False),
+        lambda y: ops.pool2d(y, [2, 2], [2, 2]),
+        lambda y: ops.pool2d(y, [1, 1], global_pooling=True),
+    )
+    def test_gradient_of_an_extreme_bears_a_tensor_that_xla_computes_twice(self, extreme):
+        x, vectors = (self.rng.standard_normal(shape, "float32") for shape in ((2, 7, 8, 8), (4, 7)))
+
+        def total(x, mean, variance, scale, bias):
+            y = ops.batch_norm(ops.roll(x, [1], [2]), mean, variance**2, scale, bias, is_test=True)[0]
+            return jax.numpy.sin(extreme(y)).sum() + jax.numpy.sin(y).sum()
+
+        gradient = jax.grad(total, range(5))
+        for actual, expected in zip(jax.jit(gradient)(x, *vectors), gradient(x, *vectors), strict=True):
+            np.testing.assert_allclose(actual, expected, atol=1e-4 * np.abs(expected).max())
+
     @parameterized.parameters(range(4))
     def test_random_axes(self, rank):
         names = "sum mean prod max min amax amin logsumexp"
