@@ -19,8 +19,9 @@ SETS = {
     "main": """resnet50 mobilenet_v2 mobilenet_v3_small shufflenet_v2 swin encoder bilstm densenet121
         inception_v3 mobilenet_v1 resnext50 squeezenet alexnet googlenet mobilenet_v3_large resnet18 unet
         ppocrv4_det ppocrv4_rec picodet slanet_v2 pir_slanet""",
-    "wide": "convnext efficientnet vit yolo segformer deeplab generator ernie conformer ecapa crnn vnet",
-    "unseen": "regnet mobilevit linknet vocoder gru_tagger r2plus1d",
+    "wide": """convnext efficientnet vit yolo segformer deeplab generator ernie conformer ecapa crnn vnet
+        regnet vocoder r2plus1d""",
+    "unseen": "mobilevit ghostnet res2net mixer linknet gru_tagger",
 }
 
 

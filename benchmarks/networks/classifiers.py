@@ -5,6 +5,7 @@ from paddle import Tensor, nn
 from paddle.nn import functional
 
 from benchmarks.networks.blocks import (
+    Residual,
     SqueezeExcite,
     conv_norm,
     inverted_residual,
@@ -155,3 +156,76 @@ class MobileViT(nn.Sequential):
                 MobileViTBlock(outputs, width, depth),
             ]
         super().__init__(*layers, conv_norm(96, 384, act=nn.Silu), pooled_head(384))
+
+
+class Ghost(nn.Layer):
+    """Half of the outputs are a depthwise convolution of the other half."""
+
+    def __init__(self, inputs: int, outputs: int, act=nn.ReLU) -> None:
+        super().__init__()
+        half = outputs // 2
+        self.primary, self.cheap = (
+            conv_norm(inputs, half, act=act),
+            conv_norm(half, half, 3, 1, half, act=act),
+        )
+
+    def forward(self, x: Tensor) -> Tensor:
+        x = self.primary(x)
+        return paddle.concat([x, self.cheap(x)], 1)
+
+
+class GhostNet(nn.Sequential):
+    def __init__(self) -> None:
+        layers, inputs = [conv_norm(3, 16, 3, 2)], 16
+        for outputs, kernel, count in ((24, 3, 2), (40, 5, 2), (80, 3, 5), (160, 5, 4)):
+            for index in range(count):
+                wide = 3 * outputs
+                shrink = [] if index else [conv_norm(wide, wide, kernel, 2, wide, act=nn.Identity)]
+                excite = [SqueezeExcite(wide, wide // 4)] if kernel == 5 else []
+                body = Ghost(inputs, wide), *shrink, *excite, Ghost(wide, outputs, nn.Identity)
+                layers.append((Residual if index else nn.Sequential)(*body))
+                inputs = outputs
+        super().__init__(*layers, conv_norm(inputs, 960), pooled_head(960))
+
+
+class Scales(nn.Layer):
+    """Res2Net's convolution: each quarter of the channels also sees the result for the one before."""
+
+    def __init__(self, width: int) -> None:
+        super().__init__()
+        self.convs = nn.LayerList(conv_norm(width, width, 3) for _ in range(3))
+
+    def forward(self, x: Tensor) -> Tensor:
+        parts = paddle.split(x, 4, 1)
+        results = [self.convs[0](parts[0])]
+        for index in (1, 2):
+            results.append(self.convs[index](parts[index] + results[-1]))
+        return paddle.concat([*results, parts[3]], 1)
+
+
+class Res2Net(nn.Sequential):
+    def __init__(self) -> None:
+        layers, inputs = [conv_norm(3, 32, 3, 2)], 32
+        for width, outputs in ((26, 128), (52, 256), (104, 512)):
+            layers += [nn.AvgPool2D(2, ceil_mode=True), conv_norm(inputs, outputs)]
+            for _ in range(2):
+                last = conv_norm(4 * width, outputs, act=nn.Identity)
+                layers += [Residual(conv_norm(outputs, 4 * width), Scales(width), last), nn.ReLU()]
+            inputs = outputs
+        super().__init__(*layers, pooled_head(inputs))
+
+
+class Swap(nn.Layer):
+    def forward(self, x: Tensor) -> Tensor:
+        return x.transpose([0, 2, 1])
+
+
+class Mixer(nn.Sequential):
+    """MLP-Mixer: linear layers take turns along the patches and along the channels."""
+
+    def __init__(self) -> None:
+        layers = [nn.Conv2D(3, 256, 16, 16), nn.Flatten(2), Swap()]
+        for _ in range(6):
+            across = Swap(), nn.Linear(196, 128), nn.GELU(), nn.Linear(128, 196), Swap()
+            layers += [Residual(nn.LayerNorm(256), *across), Residual(mlp(256, 1024))]
+        super().__init__(*layers, Swap(), nn.AdaptiveAvgPool1D(1), nn.Flatten(), nn.Linear(256, 1000))
