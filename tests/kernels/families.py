@@ -1,6 +1,5 @@
 """For each op that has a rule: how to draw a call of it, with any of its attributes."""
 
-import collections
 import math
 from typing import NamedTuple
 from unittest import mock
@@ -40,7 +39,7 @@ def arithmetic(names, examples=2):
     return family(names, examples, 2e-5)
 
 
-def _data_format(d, rank):
+def data_format_of(d, rank):
     letters = "DHW"[-rank:]
     return d.choice(f"NC{letters}", f"N{letters}C")
 
@@ -50,7 +49,7 @@ def _images(d, data_format, channels, sizes):
     return d.view(*((batch, channels, *sizes) if data_format[1] == "C" else (batch, *sizes, channels)))
 
 
-def _factor(d, *shape):
+def factor(d, *shape):
     """A weight, or what a program computes in its place."""
     if d.integer(0, 2):
         return d.weight(*shape)
@@ -103,9 +102,9 @@ def _convolution(d, op):
     (groups, inputs, outputs), window = _channels(d, op), d.integers(1, d.choice(1, 3, 3, 7 - rank), rank)
     if d.integer(0, 5) == 0:
         window[d.axis(rank)] = d.size(9, 70)
-    layout = {} if op.name == "conv_channels_last" else {"data_format": _data_format(d, rank)}
+    layout = {} if op.name == "conv_channels_last" else {"data_format": data_format_of(d, rank)}
     x = _images(d, layout.get("data_format", "NHWC"), groups * inputs, np.maximum(_sizes(d, rank), window))
-    y = op(x, _factor(d, groups * outputs, inputs, *window), groups=groups, **_sliding(d, rank), **layout)
+    y = op(x, factor(d, groups * outputs, inputs, *window), groups=groups, **_sliding(d, rank), **layout)
     d.may_decline = 0 in y.shape
     return epilogue(d, y)
 
@@ -120,7 +119,7 @@ def winograd(d, window=(3, 3), has_epilogue=True):
     if rank == 3 or 1 in window:
         strides[window.index(1) if 1 in window else 0] = d.integer(1, 2)
     sizes = np.where(np.equal(window, 1), sizes, (np.add(sizes, window) - 1) * dilations)
-    data_format, filter = _data_format(d, rank), d.weight(outputs, inputs, *window)
+    data_format, filter = data_format_of(d, rank), d.weight(outputs, inputs, *window)
     settings = {"strides": strides, "dilations": dilations, "data_format": data_format, **_padding(d, rank)}
     y = OPS[f"conv{rank}d"](_images(d, data_format, inputs, sizes), filter, **settings)
     return epilogue(d, y) if has_epilogue else y
@@ -129,9 +128,9 @@ def winograd(d, window=(3, 3), has_epilogue=True):
 @arithmetic("conv2d_transpose depthwise_conv2d_transpose conv3d_transpose", 3)
 def _transposed_convolution(d, op):
     rank = 3 if "3d" in op.name else 2
-    (groups, inputs, outputs), data_format = _channels(d, op), _data_format(d, rank)
+    (groups, inputs, outputs), data_format = _channels(d, op), data_format_of(d, rank)
     x = _images(d, data_format, groups * inputs, [(n + 1) // 2 for n in _sizes(d, rank)])
-    filter = _factor(d, groups * inputs, outputs, *d.integers(1, 4, rank))
+    filter = factor(d, groups * inputs, outputs, *d.integers(1, 4, rank))
     settings = {"groups": groups, "data_format": data_format, **_sliding(d, rank)}
     extra = [d.integer(0, stride - 1) for stride in settings["strides"]]
     kind = d.choice("plain", "output_padding", "output_size")
@@ -155,13 +154,13 @@ def _matmul(d, op):
         own = [d.choice(1, size, size) for size in batch[d.integer(0, len(batch)) :]]
         return [k] if d.integer(0, 7) == 0 else own + ([columns, rows] if is_flipped else [rows, columns])
 
-    return epilogue(d, op(d.view(*shape(m, k, flips[0])), _factor(d, *shape(k, n, flips[1])), *flips))
+    return epilogue(d, op(d.view(*shape(m, k, flips[0])), factor(d, *shape(k, n, flips[1])), *flips))
 
 
 @arithmetic("bmm", 2)
 def _bmm(d, op):
     batch, (m, k, n) = d.integer(1, 4), _product_sizes(d)
-    return op(d.view(batch, m, k), _factor(d, batch, k, n))
+    return op(d.view(batch, m, k), factor(d, batch, k, n))
 
 
 @arithmetic("linear_v2")
@@ -177,13 +176,13 @@ def _linear(d, op):
 def _flattening_product(d, op):
     rows, inner, columns = ([d.size(9, 24) for _ in range(d.integer(1, 2))] for _ in range(3))
     depth = d.choice(inner, [math.prod(inner)])
-    return op(d.view(*rows, *inner), _factor(d, *depth, *columns), len(rows), len(depth))
+    return op(d.view(*rows, *inner), factor(d, *depth, *columns), len(rows), len(depth))
 
 
 @arithmetic("pool2d pool3d", 6)
 def _pool(d, op):
     rank = int(op.name[4])
-    data_format, window = _data_format(d, rank), d.integers(1, 7 - rank, rank)
+    data_format, window = data_format_of(d, rank), d.integers(1, 7 - rank, rank)
     flags = {name: d.flag() for name in ("ceil_mode", "exclusive")}
     flags |= {name: d.integer(0, 4) == 0 for name in ("global_pooling", "adaptive", "count_overhang")}
     settings = _padding(d, rank, min(window) - 1) | flags | {"pooling_type": d.choice("max", "avg")}
@@ -196,7 +195,7 @@ def _pool(d, op):
 @arithmetic("nearest_interp linear_interp bilinear_interp trilinear_interp bicubic_interp")
 def _resize(d, op):
     rank = {"linear_interp": 1, "trilinear_interp": 3, "nearest_interp": d.integer(2, 3)}.get(op.name, 2)
-    data_format, sizes = _data_format(d, rank), _sizes(d, rank)
+    data_format, sizes = data_format_of(d, rank), _sizes(d, rank)
     wanted = d.choice(sizes, *[_sizes(d, rank)] * 5)
     size = d.choice(
         dict(zip(("out_d", "out_h", "out_w")[-rank:], wanted, strict=True)),
@@ -230,7 +229,7 @@ def _scale_and_bias(d, size):
     return [d.weight(size) if d.integer(0, 3) else None for _ in range(2)]
 
 
-def _first(results):
+def first_of(results):
     return results[0] if isinstance(results, tuple) else results
 
 
@@ -238,23 +237,23 @@ def _first(results):
 def _layer_norm(d, op):
     x = d.view(*d.shape(d.integer(2, 4)))
     first = d.integer(1, x.ndim - 1)
-    return _first(op(x, *_scale_and_bias(d, math.prod(x.shape[first:])), d.choice(1e-3, 0.5), first))
+    return first_of(op(x, *_scale_and_bias(d, math.prod(x.shape[first:])), d.choice(1e-3, 0.5), first))
 
 
 @arithmetic("group_norm instance_norm")
 def _group_norm(d, op):
     rank, groups = d.integer(1, 3), d.integer(1, 5)
-    data_format, channels = _data_format(d, rank), groups * d.size(9)
+    data_format, channels = data_format_of(d, rank), groups * d.size(9)
     settings = {"groups": groups, "data_format": data_format} if op.name == "group_norm" else {}
     x = _images(d, data_format if settings else "NCHW", channels, _sizes(d, rank))
-    return _first(op(x, *_scale_and_bias(d, channels), d.choice(1e-3, 0.5), **settings))
+    return first_of(op(x, *_scale_and_bias(d, channels), d.choice(1e-3, 0.5), **settings))
 
 
 @arithmetic("batch_norm sync_batch_norm", 3)
 def _batch_norm(d, op):
     """On the statistics of the batch. A pass folds the other kind away."""
     rank, channels = d.integer(1, 3), d.size(40)
-    data_format = _data_format(d, rank)
+    data_format = data_format_of(d, rank)
     x = _images(d, data_format, channels, _sizes(d, rank, 2))
     settings = {
         "is_test": False,
@@ -267,7 +266,7 @@ def _batch_norm(d, op):
 
 @arithmetic("prelu")
 def _prelu(d, op):
-    data_format, channels, mode = _data_format(d, 2), d.size(40), d.choice("all", "channel")
+    data_format, channels, mode = data_format_of(d, 2), d.size(40), d.choice("all", "channel")
     x = _images(d, data_format, channels, _sizes(d, 2))
     return op(x, d.weight(1 if mode == "all" else channels), data_format, mode)
 
@@ -275,7 +274,7 @@ def _prelu(d, op):
 @family("embedding lookup_table gather index_select", 4)
 def _lookup(d, op):
     rows, dtype = d.size(40, 400), d.choice("int32", "int64")
-    table = _factor(d, rows, d.size(70, 2500))
+    table = factor(d, rows, d.size(70, 2500))
     if op.name in ("gather", "index_select"):
         return op(table, d.given(d.rng.integers(-rows, rows, d.size(20, 600), dtype)), 0)
     ids = d.rng.integers(0, rows, [d.size(6, 24) for _ in range(d.integer(0, 2))], dtype)
@@ -411,7 +410,7 @@ def _join(d, op):
 
 @family("channel_shuffle shuffle_channel pixel_shuffle")
 def _shuffle(d, op):
-    count, layout = d.integer(1, 3), [] if op.name == "shuffle_channel" else [_data_format(d, 2)]
+    count, layout = d.integer(1, 3), [] if op.name == "shuffle_channel" else [data_format_of(d, 2)]
     return op(_images(d, *layout or ["NCHW"], count**2 * d.size(9), _sizes(d, 2)), count, *layout)
 
 
@@ -431,7 +430,7 @@ def _pad(d, op):
 @family("pad2d pad3d", 4)
 def _pad_space(d, op):
     rank = int(op.name[3])
-    data_format, modes = _data_format(d, rank), ["edge"] if rank == 2 else ["replicate", "circular"]
+    data_format, modes = data_format_of(d, rank), ["edge"] if rank == 2 else ["replicate", "circular"]
     x = _images(d, data_format, d.size(20), _sizes(d, rank, 2))
     return op(x, d.integers(0, 2, 2 * rank), d.choice("constant", "reflect", *modes), 1.5, data_format)
 
@@ -449,62 +448,3 @@ def _filled(d, op):
         "meshgrid": lambda: op([ops.arange(0, ops.shape(x)[i], 1, dtype) for i in (0, 1)])[d.axis(2)],
     }.get(op.name, lambda: op(x, dtype))()
     return filled, x + ops.cast(filled, "float32")
-
-
-@arithmetic("einsum", 8)
-def _einsum(d, op):
-    equations = "nkctv,kvw->nctw bhid,bhjd->bhij bij,jk,bk->bi ij,ij->i ii->i ij->ji i,j->ij ...i,i ij,jk->"
-    equation, sizes = d.choice(*equations.split()), collections.defaultdict(lambda: d.size(5, 20))
-    terms = equation.split("->")[0].split(",")
-    d.has_specials &= len(terms) < 3 and not equation.endswith("->")  # The order of sums is open.
-    return op([d.view(*(sizes[letter] for letter in term.replace("...", "xy"))) for term in terms], equation)
-
-
-@arithmetic("addmm baddbmm fc gemm_epilogue fused_gemm_epilogue mv dot")
-def _other_product(d, op):
-    rows, depth, columns = (d.size(20, 150) for _ in range(3))
-    batch = [d.size(3)] * (op.name == "baddbmm")
-    x, y = d.view(*batch, rows, depth), _factor(d, *batch, depth, columns)
-    if op.name in ("mv", "dot"):
-        return op(x, d.view(*x.shape[op.name == "mv" :]))
-    if op.name in ("addmm", "baddbmm"):
-        return op(d.view(*batch, d.choice(1, rows), columns), x, y, d.choice(0.0, 0.5), 2.0)
-    name = "activation" if op.name == "fused_gemm_epilogue" else "activation_type"
-    return _first(op(x, y, d.weight(columns), **d.choice({}, {name: "relu"}, {name: "gelu"})))
-
-
-@arithmetic("variance var std frobenius_norm mean_all norm rms_norm")
-def _other_reduction(d, op):
-    x = d.view(*d.shape(d.integer(1, 3)), d.integer(2, 20))
-    if op.name == "rms_norm":
-        return op(x, d.weight(x.shape[-1]))[0]
-    if op.name in ("norm", "mean_all"):
-        return _first(op(x, *[d.axis(x.ndim)] * (op.name == "norm")))
-    return op(x, d.axes(x.ndim, least=0), d.flag())
-
-
-@family("argmax argmin", 4)
-def _position(d, op):
-    x = ops.round(d.view(*d.shape(d.integer(1, 4))) * d.choice(1.0, 100.0))
-    return op(x, d.axis(x.ndim), d.flag(), d.integer(0, 4) == 0, d.choice("int32", "int64"))
-
-
-@family("temporal_shift pixel_unshuffle repeat_interleave expand_as unfold tril triu maxout")
-def _rearrangement(d, op):
-    count, data_format = d.integer(1, 3), _data_format(d, 2)
-    x = d.view(*(count * d.integer(3, 6) for _ in range(4)))
-    arguments = {
-        "temporal_shift": (count, d.choice(0.1, 0.25, 0.5), data_format),
-        "pixel_unshuffle": (count, data_format),
-        "repeat_interleave": (count, d.axis(4)),
-        "expand_as": (None, [2, *x.shape]),
-        "unfold": (d.integers(1, 3, 2), d.integers(1, 2, 2), d.integers(0, 1, 4)),
-        "maxout": (count, d.choice(1, -1)),
-    }
-    return op(x, *arguments.get(op.name, [d.integer(-3, 3)]))
-
-
-@arithmetic("swiglu")
-def _gated(d, op):
-    shape = *d.shape(d.integer(1, 2)), 2 * d.size(20)
-    return op(*(d.view(*shape) for _ in range(d.integer(1, 2))))

@@ -20,7 +20,8 @@ from jirx.kernels.machine.targets import Target
 from jirx.kernels.plans import Plan
 from jirx.kernels.products import general
 from jirx.lowering.regions.rules import RULES
-from tests.kernels.examples import TARGETS, Draw, Example, KernelTestCase, examples
+from tests.kernels import composite_families  # noqa: F401
+from tests.kernels.examples import TARGETS, Draw, Example, KernelTestCase, examples, fallbacks
 from tests.kernels.families import FAMILIES, REPRESENTATIVES, epilogue, winograd
 
 _SAMPLE = "depthwise_conv2d matmul pool2d softmax sum embedding pool_by_lengths rnn transpose".split()
@@ -109,6 +110,17 @@ class RulesTest(KernelTestCase):
             return ops.matmul(d.input(21, depth), d.input(columns, depth), transpose_y=True)
 
         self.check(Example.of(function, Draw(0)))
+
+    @parameterized.parameters(
+        lambda x: ops.max(x, [1]),
+        lambda x: ops.log_softmax(x, 1),
+        lambda x: ops.group_norm(x, groups=2)[0],
+        lambda x: ops.einsum([x, x[0, 0]], "nchw,vw->nchv"),
+    )
+    def test_a_gradient_without_a_rule_stays_in_the_kernels(self, function):
+        with fallbacks() as reasons:
+            self.check_gradient(Example.of(lambda d: function(d.input(2, 4, 5, 9)), Draw(0)))
+        self.assertEmpty(reasons)
 
     def test_a_batch_sweeps_over_panels(self):
         example = Example.of(lambda d: d.input(170, 30) @ d.weight(30, 333) + d.input(170, 333), Draw(0))

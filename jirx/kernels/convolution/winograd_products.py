@@ -11,7 +11,7 @@ from jirx.kernels.convolution import mixing
 from jirx.kernels.convolution.mixing import POINTS
 from jirx.kernels.convolution.sliding import Sliding
 from jirx.kernels.convolution.tiled_images import TiledImage, geometry_of, tile_count
-from jirx.kernels.gradients.outer_products import odd_lines, split_sum, total_of
+from jirx.kernels.gradients.outer_products import split_sum, total_of
 from jirx.kernels.machine.language import (
     Int,
     Pointer,
@@ -68,6 +68,11 @@ def _mix_tiles(
         pixel = image.grid(image.place_of(tile), piece)
         for channel, mask in vectors_of(channels):
             mix_vector(channel, mask)
+
+
+def _odd_lines(floats: int) -> int:
+    """A pitch of more than so many floats, which spreads its rows over all sets of the cache."""
+    return (floats // FLOATS_IN_LINE + 1 | 1) * FLOATS_IN_LINE
 
 
 def _part(pitch: Int) -> Int:
@@ -170,7 +175,7 @@ def filter_gradient(plan: Plan, x: View, cotangent: View, shape: Shape, sliding:
     tasks = planes * divided_up(channels, row_span) * divided_up(outputs, column_span)
     work = _work(plan, shape, tiles)
     parts, tile_span = split_sum(tiles, tasks, work, 2 * _CHUNK)
-    pitches, order, zeros = (odd_lines(row_span), odd_lines(column_span)), tuple(range(rank)), (0,) * rank
+    pitches, order, zeros = (_odd_lines(row_span), _odd_lines(column_span)), tuple(range(rank)), (0,) * rank
     parts_size = _CHUNK * sum(pitches) + (row_span + MOST_ROWS) * column_span + 3 * FLOATS_IN_LINE
 
     def produce(sink: Sink) -> None:

@@ -57,11 +57,6 @@ def split_sum(pixels: int, tasks: int, work: int, fewest: int) -> tuple[int, int
     return divided_up(pixels, span), span
 
 
-def odd_lines(floats: int) -> int:
-    """A pitch of more than so many floats, which spreads its rows over all sets of the cache."""
-    return (floats // FLOATS_IN_LINE + 1 | 1) * FLOATS_IN_LINE
-
-
 def total_of(plan: Plan, parts: Tensor) -> Tensor:
     return reshaped(plan, reduce(plan, parts, [0], "sum"), parts.shape[1:])
 

@@ -11,6 +11,7 @@ import jirx
 from jirx import ir, ops
 from jirx.core.registry import OPS
 from jirx.transforms.rewriting import eliminate_dead_code
+from tests.kernels import composite_families  # noqa: F401
 from tests.kernels.examples import TARGETS, Draw, Example, KernelTestCase, examples
 from tests.kernels.families import FAMILIES, REPRESENTATIVES
 
